@@ -1,0 +1,109 @@
+"""The decoder-only transformer. Backends lower this definition; none holds a copy of it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tenfold.model import operations
+from tenfold.model.cache import LayerCache
+from tenfold.model.config import ModelConfig
+
+Rotary = tuple[Tensor, Tensor]
+
+
+def make_norm(config: ModelConfig) -> nn.Module:
+    if config.norm == "rmsnorm":
+        return nn.RMSNorm(config.width, eps=config.norm_eps)
+    return nn.LayerNorm(config.width, eps=config.norm_eps, bias=config.bias)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        self.split = [config.width] + 2 * [config.key_heads * config.head_dim]
+        self.qkv = nn.Linear(config.width, config.qkv_width, bias=config.bias)
+        self.out = nn.Linear(config.width, config.width, bias=config.bias)
+        self.query_norm = nn.RMSNorm(config.head_dim, eps=config.norm_eps) if config.qk_norm else None
+        self.key_norm = nn.RMSNorm(config.head_dim, eps=config.norm_eps) if config.qk_norm else None
+        self.attend: operations.Attend = operations.fused_attention
+
+    def forward(self, x: Tensor, positions: Tensor, rotary: Rotary | None, cache: LayerCache | None) -> Tensor:
+        parts = self.qkv(x).split(self.split, dim=-1)
+        query, key, value = (part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for part in parts)
+        if self.query_norm is not None and self.key_norm is not None:
+            dtype = self.query_norm.weight.dtype
+            query, key = self.query_norm(query.to(dtype)), self.key_norm(key.to(dtype))
+        if rotary is not None:
+            query, key = operations.rotate(query, *rotary), operations.rotate(key, *rotary)
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        visible = None
+        if cache is not None:
+            cache.write(positions, key, value)
+            key, value = cache
+            visible = torch.arange(key.size(2), device=x.device) <= positions[:, None, :, None]
+        return self.out(self.attend(query, key, value, visible).transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.up = nn.Linear(config.width, config.up_width, bias=config.bias)
+        self.activation = operations.ACTIVATIONS[config.mlp]
+        self.down = nn.Linear(config.hidden_width, config.width, bias=config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.attention_norm = make_norm(config)
+        self.attention = Attention(config)
+        self.mlp_norm = make_norm(config)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, positions: Tensor, rotary: Rotary | None, cache: LayerCache | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), positions, rotary, cache)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Transformer(nn.Module):
+    """Tokens and positions are (batch, time), hidden states (batch, time, width), logits (batch, time, vocab)."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Embedding(config.vocab_size, config.width)
+        self.position_embedding = nn.Embedding(config.context, config.width) if config.positions == "learned" else None
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.final_norm = make_norm(config)
+        # A tied head has no parameter of its own, so nothing can be saved twice or come back untied.
+        self.head = None if config.tied_embeddings else nn.Linear(config.width, config.vocab_size, bias=False)
+
+    def hidden(
+        self, tokens: Tensor, positions: Tensor | None = None, cache: Sequence[LayerCache] | None = None
+    ) -> Tensor:
+        if positions is None:
+            positions = torch.arange(tokens.size(1), device=tokens.device)[None]
+        x, rotary = self.embedding(tokens), None
+        if self.position_embedding is not None:
+            x = x + self.position_embedding(positions)
+        else:
+            dtype = torch.promote_types(x.dtype, torch.float32)
+            rotary = operations.rotary_angles(positions, self.config.head_dim, self.config.rotary_base, dtype)
+        for index, block in enumerate(self.blocks):
+            x = block(x, positions, rotary, None if cache is None else cache[index])
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        projection = self.embedding if self.head is None else self.head
+        return nn.functional.linear(self.final_norm(hidden), projection.weight)
+
+    def summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return operations.summed_cross_entropy(self.logits(hidden), targets)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.logits(self.hidden(tokens))

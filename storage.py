@@ -1,0 +1,123 @@
+"""Files that survive a kill or a full disk: atomic writes, locks, checksums and versioned JSON."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tenfold.errors import UserError
+
+_UNFINISHED = ".unfinished"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def unfinished_name(path: Path) -> Path:
+    """A hidden sibling of `path` that readers ignore and `remove_unfinished` clears."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_UNFINISHED}")
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Give a finished file or flat folder its real name, once its bytes are on disk."""
+    for item in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
+        sync(item)
+    draft.replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to fill with a file or a flat folder. It appears as `path` whole, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = unfinished_name(path)
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        _delete(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        # File names may hold bytes that are not UTF-8; inside JSON their escapes read back as they were.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a kill never leaves half a folder under its real name."""
+    _delete(path.rename(unfinished_name(path)))
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clear what a killed writer left. The caller holds the folder's lock."""
+    for path in folder.glob(f".*{_UNFINISHED}"):
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path, *, busy_fix: str | None) -> Iterator[None]:
+    """Hold the folder's lock, which the kernel releases on a kill. With no `busy_fix` to offer, wait for it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy_fix else 0))
+        except BlockingIOError:
+            raise UserError(f"Another process is already running in {folder}. {busy_fix}") from None
+        yield
+
+
+def checksum(path: Path) -> str:
+    """CRC-32: it only has to notice damage, and a checkpoint is gigabytes."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return f"{value:08x}"
+
+
+def digest(value: object) -> str:
+    """A short, stable name for any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def write_versioned(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    document = {"format": f"tenfold-{kind}", "version": version, **content}
+    write_text(path, json.dumps(document, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_versioned(path: Path, kind: str, version: int, *, fix: str) -> dict[str, Any]:
+    """What `write_versioned` stored, if it is of this kind and no newer than `version`."""
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. {fix}") from None
+    except (ValueError, RecursionError):
+        raise UserError(f"{path} is damaged: it is not valid JSON. {fix}") from None
+    if not isinstance(document, dict) or document.pop("format", None) != f"tenfold-{kind}":
+        raise UserError(f"{path} is not a tenfold {kind} file. {fix}")
+    found = document.pop("version", None)
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{path} is damaged: it has no format version. {fix}")
+    if found > version:
+        raise UserError(f"{path} has format version {found}, and this release reads up to {version}. Upgrade tenfold.")
+    return document
