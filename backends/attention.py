@@ -1,0 +1,90 @@
+"""Which of PyTorch's attention kernels trains this model on this device: probed, timed and then pinned."""
+
+import functools
+import time
+import warnings
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tenfold.backends.device import DTYPES, Device, is_out_of_memory
+from tenfold.errors import UnsupportedError, require_choice
+from tenfold.model.config import ModelConfig
+from tenfold.model.operations import Attend, fused_attention, written_out_attention
+
+
+def _pinned(*kernels: SDPBackend) -> Attend:
+    allowed = list(kernels)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+        with sdpa_kernel(allowed):
+            return fused_attention(query, key, value, visible)
+
+    return attend
+
+
+KERNELS: dict[str, Attend] = {
+    "flash": _pinned(SDPBackend.FLASH_ATTENTION),
+    "cudnn": _pinned(SDPBackend.CUDNN_ATTENTION),
+    "efficient": _pinned(SDPBackend.EFFICIENT_ATTENTION),
+    "written_out": written_out_attention,
+}
+
+# cuDNN plans anew for every key length, and decoding meets a new one at each token.
+decode_attention = _pinned(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
+
+_PROBE_TOKENS = 16_384  # enough work that launching it costs less than running it
+_MARGIN = 0.95  # a later kernel must win clearly, so that noise does not change the choice between runs
+
+
+def check_attention_option(asked: str) -> None:
+    require_choice("backend.attention", asked, ("auto", *KERNELS))
+
+
+@functools.cache
+def choose_attention(asked: str, config: ModelConfig, device: Device, precision: str) -> str:
+    """The kernel asked for, or under `auto` the fastest fused one that runs; `written_out` where none does."""
+    if asked == "written_out":
+        return asked
+    best, best_seconds = "written_out", float("inf")
+    for name in ("flash", "cudnn", "efficient") if asked == "auto" else (asked,):
+        seconds = _time_kernel(KERNELS[name], config, device, precision)
+        if seconds < _MARGIN * best_seconds:
+            best, best_seconds = name, seconds
+    if asked not in ("auto", best):
+        raise UnsupportedError(
+            f"PyTorch has no {asked} attention for this model in {precision} on {device.name}. "
+            "Use backend.attention=auto."
+        )
+    return best
+
+
+@torch.enable_grad()
+def _time_kernel(attend: Attend, config: ModelConfig, device: Device, precision: str) -> float:
+    """Seconds for forward and backward, or infinity if the kernel refuses. A CPU has one kernel, so it only tries."""
+    rows, length = (max(1, _PROBE_TOKENS // config.context), config.context) if device.is_gpu else (1, 8)
+    query, key, value = (
+        torch.randn(rows, length, heads, config.head_dim, dtype=DTYPES[precision], device=device.torch)
+        .transpose(1, 2)
+        .requires_grad_()
+        for heads in (config.heads, config.key_heads, config.key_heads)
+    )
+
+    def run(times: int) -> float:
+        start = time.perf_counter()
+        for _ in range(times):
+            torch.autograd.grad(attend(query, key, value, None), (query, key, value), query.detach())
+        if device.is_gpu:
+            torch.cuda.synchronize(device.torch)
+        return time.perf_counter() - start
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # a kernel that refuses first lists its reasons
+            run(1)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return float("inf")
+    return min(run(10) for _ in range(3)) if device.is_gpu else 0.0

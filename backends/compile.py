@@ -1,0 +1,99 @@
+"""Inductor, with the step captured as device graphs on a GPU.
+
+One block is compiled and every layer reuses it, so compile time does not grow with depth.
+"""
+
+import copy
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tenfold.backends.attention import check_attention_option
+from tenfold.backends.device import Device
+from tenfold.backends.eager import EagerBackend, set_attention
+from tenfold.backends.interface import Backend, Decoder, Work
+from tenfold.backends.torch_decoder import FixedShapeDecoder
+from tenfold.backends.torch_trainer import StepStyle
+from tenfold.errors import UnavailableError
+from tenfold.model.config import ModelConfig
+from tenfold.model.operations import written_out_attention
+from tenfold.model.transformer import Transformer
+from tenfold.model.weights import Weights
+
+# Every model and shape in a process counts against one function's limit, and Dynamo's default is 8.
+_RECOMPILE_LIMIT = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    attention: str = "auto"
+    capture: bool = True  # on a GPU
+
+    def __post_init__(self) -> None:
+        check_attention_option(self.attention)
+
+
+def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`fullgraph` turns anything that would quietly run eagerly into an error."""
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options or None)
+
+    def call(*arguments: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
+            return compiled(*arguments)
+
+    return call
+
+
+class CompileBackend(EagerBackend):
+    loss_bytes_per_logit = 8  # the fused loss keeps no fp32 copy
+
+    def check(self, work: Work) -> None:
+        if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+            raise UnavailableError("torch.compile is switched off. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE.")
+        if self.device.is_gpu and importlib.util.find_spec("triton") is None:
+            raise UnavailableError("backend=compile needs Triton on a GPU. Install the one made for your torch build.")
+        variable, usual = ("CC", ("gcc", "clang")) if self.device.is_gpu else ("CXX", ("g++",))
+        wanted = (os.environ[variable],) if os.environ.get(variable) else usual
+        if not any(map(shutil.which, wanted)):
+            raise UnavailableError(
+                f"backend=compile needs a compiler, and {wanted[0]} was not found. Install one "
+                f"(sudo apt install build-essential python3-dev), set {variable}, or use backend=eager."
+            )
+
+    def provider(self, config: ModelConfig, work: Work) -> str:
+        engine = "Inductor, captured" if self.style.captured else "Inductor"
+        if work == "decode":
+            return f"{engine}, after an eager prefill"
+        return f"{engine}, {self.training_attention(config)} attention, fused AdamW"
+
+    def lower_for_training(self, model: Transformer) -> Transformer:
+        model = super().lower_for_training(model)
+        for block in model.blocks:
+            block.forward = _compiled(block.forward)
+        model.summed_loss = _compiled(model.summed_loss)  # type: ignore[method-assign]
+        return model
+
+    def _lower_for_decoding(self, model: Transformer) -> Transformer:
+        twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+        # For one query, Inductor's own reductions beat both the attention kernels and, once tuned, BLAS.
+        set_attention(twin, written_out_attention)
+        for block in twin.blocks:
+            block.forward = _compiled(block.forward, coordinate_descent_tuning=self.device.is_gpu)
+        twin.logits = _compiled(twin.logits, coordinate_descent_tuning=self.device.is_gpu)  # type: ignore[method-assign]
+        return twin
+
+    def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
+        model = self.decoding_model(config, weights)
+        return FixedShapeDecoder(
+            model, batch, self.device, self.precision, self._lower_for_decoding, self.style.captured
+        )
+
+
+def create(options: Options, device: Device, precision: str) -> Backend:
+    style = StepStyle(captured=options.capture and device.is_gpu, compiled=True)
+    return CompileBackend("compile", device, precision, options.attention, style)

@@ -1,0 +1,123 @@
+"""The device that runs the work: its name, its memory and the precisions it is good at."""
+
+import gc
+import platform
+import re
+import resource
+import sys
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
+
+GIB = 2**30
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# The driver's context, kernels and graphs live outside torch's allocator, and a memory cap has to cover them too.
+_DRIVER_BYTES = GIB
+_RADEONS_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+
+
+@dataclass(frozen=True)
+class Device:
+    torch: torch.device
+    name: str
+    memory_cap: int | None = None  # bytes
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.torch.type == "cuda"  # ROCm builds of torch use this name too
+
+    def free_bytes(self) -> int:
+        if self.is_gpu:
+            held = torch.cuda.memory_allocated(self.torch)
+            free = torch.cuda.mem_get_info(self.torch)[0] + torch.cuda.memory_reserved(self.torch) - held
+            held += _DRIVER_BYTES
+        else:
+            held, free = psutil.Process().memory_info().rss, psutil.virtual_memory().available
+        return free if self.memory_cap is None else max(0, min(free, self.memory_cap - held))
+
+    def peak_bytes(self) -> int:
+        """On a GPU, what torch reserved since `reset_peak`. On the CPU, the process's largest resident size."""
+        if self.is_gpu:
+            return torch.cuda.max_memory_reserved(self.torch)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def reset_peak(self) -> None:
+        self.release()
+        if self.is_gpu:
+            torch.cuda.reset_peak_memory_stats(self.torch)
+        else:
+            with suppress(OSError):  # only Linux can
+                Path("/proc/self/clear_refs").write_text("5")
+
+    def release(self) -> None:
+        """Give back the memory of trainers and decoders that are no longer referenced."""
+        gc.collect()
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+
+    def has_fast_bf16(self) -> bool:
+        if not self.is_gpu:
+            return False
+        properties = torch.cuda.get_device_properties(self.torch)
+        if torch.version.hip:  # where is_bf16_supported() is always true
+            return properties.gcnArchName.startswith(_RADEONS_WITH_BF16)
+        return properties.major >= 8
+
+    def choose_precision(self, asked: str) -> str:
+        require_choice("precision", asked, ("auto", *DTYPES))
+        if asked == "auto":
+            return "bf16" if self.has_fast_bf16() else "fp16" if self.is_gpu else "fp32"
+        if asked == "bf16" and self.is_gpu and not self.has_fast_bf16():
+            raise UnsupportedError(f"{self.name} has no bf16 matrix units. Use precision=fp16.")
+        return asked
+
+    def autocast(self, precision: str) -> AbstractContextManager[object]:
+        # A cached cast would be baked into a captured graph.
+        dtype = None if precision == "fp32" else DTYPES[precision]
+        return torch.autocast(self.torch.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def open_device(asked: str = "auto", memory_gib: float | None = None) -> Device:
+    match = re.fullmatch(r"auto|cpu|(?:cuda|rocm|gpu)(?::(\d+))?", asked)
+    require(match is not None, f"device={asked} is not known. Use auto, cpu, cuda or cuda:N (also for a Radeon).")
+    assert match is not None
+    cap = None if memory_gib is None else int(memory_gib * GIB)
+    if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
+        return Device(torch.device("cpu"), _cpu_name(), cap)
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise UnavailableError(
+            f"device={asked} was asked for, but torch {torch.__version__} sees {count} GPUs. "
+            "Install the CUDA or ROCm build of torch for your card, or use device=cpu."
+        )
+    torch.cuda.set_device(index)
+    properties = torch.cuda.get_device_properties(index)
+    allowed = properties.total_memory if cap is None else max(0, cap - _DRIVER_BYTES)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / properties.total_memory), index)
+    return Device(torch.device("cuda", index), properties.name, cap)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Allocators, BLAS libraries and the compiler each report it in their own way, often as another error's cause."""
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed", "bad_alloc")
+    while error is not None:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return True
+        if isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _cpu_name() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            name = match[1]
+    return f"CPU: {name}, {torch.get_num_threads()} threads"

@@ -1,0 +1,85 @@
+"""Eager PyTorch at its best: 16-bit where the device is good at it, fused attention and fused AdamW."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch.utils.checkpoint import checkpoint
+
+from tenfold.backends.attention import KERNELS, check_attention_option, choose_attention, decode_attention
+from tenfold.backends.device import DTYPES, Device
+from tenfold.backends.interface import Backend, Decoder, Trainer, TrainerSpec, TrainState, Work
+from tenfold.backends.torch_decoder import TorchDecoder
+from tenfold.backends.torch_trainer import StepStyle, TorchTrainer
+from tenfold.model.config import ModelConfig
+from tenfold.model.operations import Attend, written_out_attention
+from tenfold.model.transformer import Attention, Transformer
+from tenfold.model.weights import Weights, build_model
+
+
+@dataclass(frozen=True)
+class Options:
+    attention: str = "auto"
+    fused_optimizer: bool = True
+
+    def __post_init__(self) -> None:
+        check_attention_option(self.attention)
+
+
+def set_attention(model: Transformer, attend: Attend) -> Transformer:
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.attend = attend
+    return model
+
+
+class EagerBackend:
+    loss_bytes_per_logit = 14  # the logits, their fp32 log-softmax and two gradients, all alive at once
+
+    def __init__(self, name: str, device: Device, precision: str, attention: str, style: StepStyle) -> None:
+        self.name, self.device, self.attention, self.style = name, device, attention, style
+        self.precision = device.choose_precision(precision)
+
+    def check(self, work: Work) -> None:
+        """Wherever torch runs, this does."""
+
+    def training_attention(self, config: ModelConfig) -> str:
+        return choose_attention(self.attention, config, self.device, self.precision)
+
+    def provider(self, config: ModelConfig, work: Work) -> str:
+        if work == "decode":
+            return f"eager PyTorch, {'written_out' if self.attention == 'written_out' else 'SDPA'} attention"
+        optimizer = "fused" if self.style.fused_optimizer else "default"
+        return f"eager PyTorch, {self.training_attention(config)} attention, {optimizer} AdamW"
+
+    def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
+        size = DTYPES[self.precision].itemsize
+        residual = 4 * config.width
+        # What a block keeps for its backward pass: each norm's input, and each matmul's and activation's.
+        block = 2 * residual + size * (3 * config.width + config.qkv_width + config.up_width + config.hidden_width)
+        block += size * config.hidden_width * (config.mlp == "swiglu")
+        block += 2 * residual * (2 * config.qk_norm + (config.positions == "rotary") + (config.norm == "rmsnorm"))
+        scores = config.heads * config.context * (self.training_attention(config) == "written_out")
+        block += scores * (4 if size == 4 else 6)
+        kept = config.layers * residual + block if checkpointing else config.layers * block
+        return kept + max(self.loss_bytes_per_logit * config.vocab_size, block + 8 * scores)
+
+    def lower_for_training(self, model: Transformer) -> Transformer:
+        return set_attention(model, KERNELS[self.training_attention(model.config)])
+
+    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
+        model = self.lower_for_training(build_model(config, state.weights, self.device.torch))
+        if spec.activation_checkpointing:
+            for block in model.blocks:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+        return TorchTrainer(model, state, spec, self.device, self.precision, self.style)
+
+    def decoding_model(self, config: ModelConfig, weights: Weights) -> Transformer:
+        attend = written_out_attention if self.attention == "written_out" else decode_attention
+        return set_attention(build_model(config, weights, self.device.torch), attend)
+
+    def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
+        return TorchDecoder(self.decoding_model(config, weights), batch, self.device, self.precision)
+
+
+def create(options: Options, device: Device, precision: str) -> Backend:
+    return EagerBackend("eager", device, precision, options.attention, StepStyle(options.fused_optimizer))

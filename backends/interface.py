@@ -1,0 +1,103 @@
+"""What the pipeline may ask of a backend."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from tenfold.backends.device import Device
+from tenfold.backends.update import OptimizerConfig
+from tenfold.model.config import ModelConfig
+from tenfold.model.operations import IGNORE
+from tenfold.model.weights import Weights
+
+Work = Literal["train", "decode"]
+
+
+class Shape(NamedTuple):
+    rows: int
+    length: int
+
+
+class Batch(NamedTuple):
+    """One micro-batch: int64 (rows, length) on the CPU, padded on the right with IGNORE targets."""
+
+    inputs: Tensor
+    targets: Tensor
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(*self.inputs.shape)
+
+
+def count_targets(batches: Sequence[Batch]) -> int:
+    return sum(int((batch.targets.numpy() != IGNORE).sum()) for batch in batches)
+
+
+@dataclass(frozen=True)
+class TrainState:
+    """All that a trainer needs to carry on, in a form that every backend loads: fp32, by name, unpadded."""
+
+    weights: Weights
+    moments: Mapping[str, Tensor] = field(default_factory=dict)  # "<moment>/<parameter>"; empty before any update
+    updates: int = 0
+    loss_scale: float = 2.0**16  # fp16 only
+    updates_at_scale: int = 0
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    shapes: tuple[Shape, ...]  # every micro-batch has one of these, so nothing compiles in the middle of a run
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    activation_checkpointing: bool = False
+
+
+class StepResult(NamedTuple):
+    loss: float  # mean over the step's targets
+    grad_norm: float  # before clipping; if it is not finite, the step changed nothing
+
+
+class Trainer(Protocol):
+    """Ready when it is returned: compiled, with its memory claimed and its weights untouched."""
+
+    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        """One whole optimiser step. It returns when the device has finished."""
+
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        """The mean loss over all targets."""
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """(rows, length, vocab) in fp32 on the CPU, for the gate."""
+
+    def state(self) -> TrainState:
+        """A copy on the CPU."""
+
+
+class Decoder(Protocol):
+    """Both calls return the next token's logits, (batch, vocab) in fp32, valid until the next call."""
+
+    def prefill(self, tokens: Tensor) -> Tensor:
+        """Start afresh from prompts (batch, time)."""
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        """Append one token (batch,) to each row."""
+
+
+class Backend(Protocol):
+    name: str
+    device: Device
+    precision: str
+
+    def check(self, work: Work) -> None:
+        """Raise UnsupportedError or UnavailableError, with the reason, if it cannot do this work here."""
+
+    def provider(self, config: ModelConfig, work: Work) -> str:
+        """What really runs the work, for the record."""
+
+    def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
+        """An estimate of the memory that each token of a micro-batch needs in training."""
+
+    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer: ...
+
+    def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder: ...

@@ -1,0 +1,37 @@
+"""Choosing the next token from logits, on their device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tenfold.errors import require
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < float("inf"), "infer.temperature must be 0 (greedy) or more.")
+        require(self.top_k >= 0, "infer.top_k must be 0 (no limit) or more.")
+        require(0 < self.top_p <= 1, "infer.top_p must be above 0 and at most 1.")
+
+
+def sample(logits: Tensor, uniform: float, sampling: Sampling) -> Tensor:
+    """Tokens (batch,) from logits (batch, vocab). The caller draws `uniform`, so a seed means the same anywhere."""
+    if sampling.temperature == 0:
+        return logits.argmax(dim=-1)
+    if 0 < sampling.top_k < logits.size(-1):
+        ranked, tokens = logits.topk(sampling.top_k, dim=-1)
+    else:
+        ranked, tokens = logits.sort(dim=-1, descending=True)
+    # Subtracting the best first keeps a tiny temperature from overflowing.
+    probabilities = ((ranked - ranked[:, :1]) / max(sampling.temperature, 1e-30)).softmax(dim=-1)
+    if sampling.top_p < 1:
+        probabilities = probabilities * (probabilities.cumsum(dim=-1) - probabilities < sampling.top_p)
+    cumulative = probabilities.cumsum(dim=-1)
+    rank = torch.searchsorted(cumulative, cumulative[:, -1:] * uniform)
+    return tokens.gather(-1, rank.clamp(max=tokens.size(-1) - 1))[:, 0]

@@ -1,0 +1,89 @@
+"""Prefill and one-token decode on a PyTorch model, over a static KV cache."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tenfold.backends.capture import Program, capture
+from tenfold.backends.device import DTYPES, Device
+from tenfold.model.cache import LayerCache, empty_cache
+from tenfold.model.transformer import Transformer
+
+
+def store_matrices_as(model: Transformer, dtype: torch.dtype) -> None:
+    """Cast once, not at every token. Norms and the residual stream stay in fp32, as they were in training."""
+    if model.head is None:
+        model.head = nn.Linear(model.config.width, model.config.vocab_size, bias=False, device="meta")
+        model.head.weight = nn.Parameter(model.embedding.weight.detach())
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.to(dtype)
+    model.requires_grad_(False)
+
+
+class TorchDecoder:
+    """Attends over the filled part of the cache only."""
+
+    def __init__(self, model: Transformer, batch: int, device: Device, precision: str) -> None:
+        store_matrices_as(model, DTYPES[precision])
+        self.model, self.device, self.precision = model, device, precision
+        self.cache = empty_cache(model.config, batch, DTYPES[precision], device.torch)
+        self.batch, self.length = batch, 0
+
+    def prefill(self, tokens: Tensor) -> Tensor:
+        self.length = 0
+        return self._append(tokens)
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return self._append(tokens[:, None])
+
+    def _advance(self, count: int) -> int:
+        """Claim the next slots and return the first. A write past the end would corrupt a GPU's context."""
+        if self.length + count > self.model.config.context:
+            raise ValueError(f"The cache holds {self.model.config.context} tokens, and is full.")
+        self.length += count
+        return self.length - count
+
+    def _append(self, tokens: Tensor) -> Tensor:
+        positions = torch.arange(self._advance(tokens.size(1)), self.length, device=self.device.torch)
+        filled = [layer.first(self.length) for layer in self.cache]
+        return self._last_logits(self.model, tokens.to(self.device.torch), positions.expand(self.batch, -1), filled)
+
+    def _last_logits(
+        self, model: Transformer, tokens: Tensor, positions: Tensor, cache: Sequence[LayerCache]
+    ) -> Tensor:
+        with torch.no_grad(), self.device.autocast(self.precision):
+            return model.logits(model.hidden(tokens, positions, cache)[:, -1]).float()
+
+
+class FixedShapeDecoder(TorchDecoder):
+    """Decodes over the whole cache under a mask, so that one compiled, captured program serves every position.
+
+    Prefill stays eager: it runs once per prompt, and each prompt has a new length.
+    """
+
+    def __init__(
+        self,
+        model: Transformer,
+        batch: int,
+        device: Device,
+        precision: str,
+        lower: Callable[[Transformer], Transformer],
+        captured: bool,
+    ) -> None:
+        super().__init__(model, batch, device, precision)
+        self.lowered = lower(model)
+        self.tokens, self.positions = (torch.zeros(batch, 1, dtype=torch.long, device=device.torch) for _ in range(2))
+        self.next_logits = torch.zeros(batch, model.config.vocab_size, device=device.torch)
+        self.step: Program = capture([self._step])[0] if captured else self._step
+        self.step()  # compiles now; the first prefill overwrites the slot that this fills
+
+    def _step(self) -> None:
+        self.next_logits.copy_(self._last_logits(self.lowered, self.tokens, self.positions, self.cache))
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        self.positions.fill_(self._advance(1))
+        self.tokens.copy_(tokens[:, None])
+        self.step()
+        return self.next_logits

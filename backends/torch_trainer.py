@@ -1,0 +1,122 @@
+"""The whole optimiser step on a PyTorch model, eager or compiled, launched directly or from device graphs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tenfold.backends.capture import Program, capture
+from tenfold.backends.device import Device
+from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState, count_targets
+from tenfold.backends.loss_scale import LossScale
+from tenfold.backends.torch_optimizer import TorchAdamW
+from tenfold.model.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class StepStyle:
+    fused_optimizer: bool = True
+    captured: bool = False
+    compiled: bool = False
+
+
+class TorchTrainer:
+    """A step is three programs over fixed buffers: accumulate a micro-batch, score one, and update.
+
+    One graph for each, replayed as often as the step needs, serves any amount of accumulation. Everything that
+    changes between steps enters through a buffer, so a graph bakes nothing in.
+    """
+
+    def __init__(
+        self, model: Transformer, state: TrainState, spec: TrainerSpec, device: Device, precision: str, style: StepStyle
+    ) -> None:
+        self.model, self.device, self.precision, self.style = model, device, precision, style
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.optimizer = TorchAdamW(self.parameters, state, spec.optimizer, style.fused_optimizer)
+        self.updates = state.updates
+        self.scale = LossScale(state.loss_scale, state.updates_at_scale)
+        self.lr, self.loss_scale, self.loss_weight = self.controls = torch.ones(3, device=device.torch)
+        self.loss_sum, self.grad_norm = self.results = torch.zeros(2, device=device.torch)
+        shapes = sorted(set(spec.shapes), key=lambda shape: shape.rows * shape.length, reverse=True)
+        # (2, rows, length): inputs and targets, which travel to the device together.
+        self.buffers = {shape: torch.zeros(2, *shape, dtype=torch.long, device=device.torch) for shape in shapes}
+        programs = [partial(program, shape) for program in (self._accumulate, self._score) for shape in shapes]
+        *ready, self.update = self._warm_up([*programs, self._update])
+        self.accumulate = dict(zip(shapes, ready[: len(shapes)], strict=True))
+        self.score = dict(zip(shapes, ready[len(shapes) :], strict=True))
+
+    def _warm_up(self, programs: list[Program]) -> list[Program]:
+        """Compile everything and reach the peak of memory now, while running out still costs nothing."""
+        self.loss_scale.fill_(math.nan)  # the update skips a norm that is not finite, so the weights stay as they are
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+        if self.style.captured:
+            return capture(programs)
+        if self.device.is_gpu or self.style.compiled:
+            for program in programs:
+                program()
+        return programs
+
+    def _loss(self, shape: Shape) -> Tensor:
+        inputs, targets = self.buffers[shape]
+        with self.device.autocast(self.precision):
+            loss = self.model.summed_loss(self.model.hidden(inputs), targets)
+        self.loss_sum.add_(loss.detach())
+        return loss
+
+    def _accumulate(self, shape: Shape) -> None:
+        with torch.enable_grad():
+            self._loss(shape).backward(self.loss_weight)
+
+    def _score(self, shape: Shape) -> None:
+        # With gradients on, evaluation reuses training's compiled code instead of compiling its own.
+        with torch.set_grad_enabled(self.style.compiled):
+            self._loss(shape)
+
+    def _update(self) -> None:
+        self.grad_norm.copy_(self.optimizer.update(self.lr, self.loss_scale))
+        if self.style.captured:  # graphs accumulate into fixed addresses
+            torch._foreach_zero_([p.grad for p in self.parameters.values() if p.grad is not None])
+        else:
+            self.model.zero_grad(set_to_none=True)
+
+    def _send(self, source: Tensor, buffer: Tensor) -> None:
+        buffer.copy_(source.pin_memory() if self.device.is_gpu else source, non_blocking=True)
+
+    def _run(self, programs: dict[Shape, Program], batches: Sequence[Batch]) -> None:
+        self.loss_sum.zero_()
+        for batch in batches:
+            self._send(torch.stack(batch), self.buffers[batch.shape])
+            programs[batch.shape]()
+
+    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        targets = max(1, count_targets(batches))
+
+        def attempt(scale: float) -> StepResult:
+            self._send(torch.tensor([lr, scale, scale / targets]), self.controls)
+            self._run(self.accumulate, batches)
+            self.update()
+            loss_sum, grad_norm = self.results.tolist()
+            return StepResult(loss_sum / targets, grad_norm)
+
+        result = self.scale.run(attempt) if self.precision == "fp16" else attempt(1.0)
+        self.updates += math.isfinite(result.grad_norm)
+        return result
+
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        self._run(self.score, batches)
+        return float(self.loss_sum) / max(1, count_targets(batches))
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        with torch.set_grad_enabled(self.style.compiled), self.device.autocast(self.precision):
+            return self.model(inputs.to(self.device.torch)).detach().cpu().float()
+
+    def state(self) -> TrainState:
+        weights, moments = (
+            {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+            for tensors in (self.parameters, self.optimizer.moments)
+        )
+        return TrainState(weights, moments, self.updates, self.scale.value, self.scale.updates_at_value)

@@ -1,0 +1,1 @@
+"""Measuring: the correctness gate, records, sweeps and the tables made from them."""

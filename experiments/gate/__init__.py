@@ -1,0 +1,63 @@
+"""The correctness gate: a backend against the model in fp64, with eager's own error as the yardstick."""
+
+from dataclasses import dataclass, replace
+
+from tenfold.backends import create_backend
+from tenfold.backends.interface import Backend, Work
+from tenfold.experiments.gate.judge import Check, judge, measure
+from tenfold.experiments.gate.reference import decoding_reference, training_reference
+from tenfold.experiments.gate.trial import make_trial, observe_decoding, observe_training
+from tenfold.model.config import ModelConfig
+
+_QUICK_LAYERS = 2  # every layer runs the same code, and two show that they don't share what they shouldn't
+_QUICK_CPU_LENGTH = 64
+
+
+@dataclass(frozen=True)
+class GateResult:
+    work: Work
+    scope: str  # "full" or "quick"
+    layers: int
+    length: int
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def table(self) -> str:
+        def figure(value: float | None) -> str:
+            return "not finite" if value is None else f"{value:.1e}"
+
+        lines = [f"{'check':<15}{'error':>11}{'eager':>11}{'limit':>11}        worst tensor"]
+        for check in self.checks:
+            figures = "".join(f"{figure(value):>11}" for value in (check.error, check.eager_error, check.limit))
+            lines.append(f"{check.name:<15}{figures}  {'pass' if check.passed else 'FAIL'}  {check.tensor}")
+        return "\n".join(lines)
+
+
+def run_gate(
+    backend: Backend,
+    config: ModelConfig,
+    work: Work,
+    *,
+    quick: bool = False,
+    seed: int = 0,
+    activation_checkpointing: bool = False,
+) -> GateResult:
+    """`quick` keeps the model's width and switches but two layers, and on a CPU uses short sequences."""
+    backend.check(work)
+    device, length = backend.device, config.context
+    if quick:
+        config = replace(config, layers=min(config.layers, _QUICK_LAYERS))
+        length = length if device.is_gpu else min(length, _QUICK_CPU_LENGTH)
+    trial = make_trial(config, length, seed, activation_checkpointing)
+    observe = observe_training if work == "train" else observe_decoding
+    reference = (training_reference if work == "train" else decoding_reference)(trial, device)
+    sides = []
+    for side in (create_backend("eager", device, backend.precision), backend):
+        device.release()
+        sides.append(measure(observe(side, trial), reference, device))
+    device.release()
+    checks = judge(sides[1], sides[0], backend.precision)
+    return GateResult(work, "quick" if quick else "full", config.layers, length, checks)
