@@ -1,0 +1,1 @@
+"""The stages: prepare, pretrain, sft and infer. They take plain dataclasses and any backend."""

@@ -1,0 +1,1 @@
+"""From a dump or text files to clean documents."""

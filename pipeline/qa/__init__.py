@@ -1,0 +1,1 @@
+"""From Q&A files to fine-tuning batches and scores."""

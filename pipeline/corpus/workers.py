@@ -1,0 +1,85 @@
+"""Cleaning and tokenising on every core, in order, with a bounded amount in flight."""
+
+import functools
+import itertools
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenfold.errors import UserError
+from tenfold.pipeline.corpus.reader import Document, Record, read_document
+from tenfold.pipeline.tokenizer import Tokenizer
+
+Result = TypeVar("Result")
+
+
+def clean_chunk(chunk: list[Record]) -> list[Document]:
+    return [read_document(record) for record in chunk]
+
+
+@functools.lru_cache(maxsize=1)
+def _tokenizer(path: Path, fingerprint: str) -> Tokenizer:
+    return Tokenizer.load(path)
+
+
+def tokenize_chunk(path: Path, fingerprint: str, chunk: list[Record]) -> list[tuple[Document, NDArray[np.uint32]]]:
+    """Documents without their text, each with its tokens and the end token."""
+    tokenizer = _tokenizer(path, fingerprint)
+    return [
+        (document._replace(text=""), np.array([*tokenizer.encode(document.text), tokenizer.end_id], dtype=np.uint32))
+        for document in clean_chunk(chunk)
+    ]
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent handles it
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def exit_with_parent() -> None:
+        multiprocessing.connection.wait([parent.sentinel])
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def map_chunks(
+    work: Callable[[list[Record]], list[Result]], chunks: Iterator[list[Record]], workers: int
+) -> Generator[Result, None, None]:
+    """The first chunk runs here, so that a small corpus starts no process."""
+    for chunk in itertools.islice(chunks, None if workers == 1 else 1):
+        yield from work(chunk)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    pending: deque[Future[list[Result]]] = deque()
+    try:
+        unreadable = None
+        try:
+            for chunk in chunks:
+                pending.append(pool.submit(work, chunk))
+                if len(pending) > 2 * workers:
+                    yield from pending.popleft().result()
+        except UserError as error:
+            unreadable = error  # it waits its turn, so that the outcome does not depend on the number of workers
+        while pending:
+            yield from pending.popleft().result()
+        if unreadable:
+            raise unreadable
+    except BrokenProcessPool:
+        raise UserError(
+            "A worker process died, perhaps for lack of memory. Run again with a lower data.workers. "
+            'In a script, call prepare under `if __name__ == "__main__":`.'
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)

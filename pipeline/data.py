@@ -1,0 +1,38 @@
+"""Where the data is and how to read it: the `data.*` keys."""
+
+from dataclasses import dataclass
+
+from tenfold.errors import require, require_positive
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    corpus: str | None = None  # unset: what the workdir holds, or else the bundled sample
+    text_key: str = "text"  # in JSONL
+    allow_truncated: bool = False
+    max_tokens: int | None = None
+    validation_fraction: float = 0.01
+    shard_tokens: int = 50_000_000
+    workers: int | None = None  # unset: every core
+
+    tokenizer: str | None = None  # unset: train one
+    vocab_size: int = 30_000
+    tokenizer_sample_mb: float = 100.0
+
+    qa: str | None = None  # unset: what the workdir holds, or else the bundled sample
+    question_column: str | None = None  # a name, or a number from 1
+    answer_column: str | None = None
+    context_column: str | None = None  # `none` leaves the context out
+    header: bool = True
+    separator: str | None = None
+
+    encoding: str | None = None  # unset: detect it
+
+    def __post_init__(self) -> None:
+        require_positive("data.", self, "max_tokens", "shard_tokens", "workers", "tokenizer_sample_mb")
+        require(0 <= self.validation_fraction <= 0.5, "data.validation_fraction must be between 0 and 0.5.")
+        require(self.vocab_size > 256, "data.vocab_size must be 257 or more: every byte, and the end token.")
+        require(
+            self.separator in (None, "tab", "\\t") or len(self.separator or "") == 1,
+            "data.separator must be one character, or `tab`.",
+        )

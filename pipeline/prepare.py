@@ -1,0 +1,191 @@
+"""The prepare stage: a corpus becomes a tokenizer and token shards.
+
+Each corpus and setting gets its own folder under `workdir/tokens`, so preparing one never costs another.
+"""
+
+import os
+import re
+import sqlite3
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tenfold import storage
+from tenfold.console import list_counts, progress_bar, say
+from tenfold.errors import UserError, require
+from tenfold.pipeline import sample
+from tenfold.pipeline.corpus.duplicates import SeenDocuments
+from tenfold.pipeline.corpus.files import list_corpus_files
+from tenfold.pipeline.corpus.reader import CorpusReader, Position
+from tenfold.pipeline.corpus.workers import clean_chunk, map_chunks, tokenize_chunk
+from tenfold.pipeline.data import DataConfig
+from tenfold.pipeline.interrupts import StoppedError, deferred_signals
+from tenfold.pipeline.shards import MANIFEST, SPLITS, Manifest, ShardWriter, TokenSet, dtype_for
+from tenfold.pipeline.tokenizer import Tokenizer
+
+_CURRENT = "current.json"
+_CURRENT_VERSION = 1
+_SEEN = "seen.sqlite"
+
+
+@dataclass(frozen=True)
+class PrepareResult:
+    tokens: TokenSet
+    new_tokens: int  # written by this call
+    seconds: float
+
+
+def prepare(data: DataConfig, workdir: Path) -> PrepareResult:
+    """Prepare `data.corpus`, or finish doing so. Without one: what the workdir holds, or else the bundled sample."""
+    started, root = time.perf_counter(), workdir / "tokens"
+    if data.corpus is None and (held := _held_tokens(root, data)):
+        return PrepareResult(held, 0, 0.0)
+    if data.corpus is None:
+        say("No corpus is given or prepared, so this uses the bundled sample. Set data.corpus to use your own.")
+    corpus = Path(data.corpus).expanduser() if data.corpus else sample.CORPUS
+    files = [path for path in list_corpus_files(corpus) if not _is_ours(path, corpus, workdir)]
+    given = Tokenizer.load(Path(data.tokenizer).expanduser()) if data.tokenizer else None
+    settings = _settings(data, files, given)
+    folder = root / f"{re.sub(r'[^0-9A-Za-z]+', '-', corpus.resolve().name)[:40]}-{storage.digest(settings)[:8]}"
+    new_tokens = 0
+    with storage.locked(folder, busy_fix="Wait for it to finish, or use another workdir."):
+        storage.remove_unfinished(folder)
+        workers = data.workers or _core_count()
+        reader = CorpusReader(files, data.text_key, data.encoding, data.allow_truncated, workers)
+        if not (folder / MANIFEST).exists():
+            tokenizer = given or _train_tokenizer(reader, data)
+            tokenizer.save(folder)
+            source = corpus.resolve().name if data.corpus else sample.LABEL
+            Manifest(source, settings, tokenizer.fingerprint, dtype_for(tokenizer.size)).save(folder)
+        manifest = Manifest.load(folder)
+        if not manifest.complete:
+            new_tokens = _write_shards(reader, data, folder, manifest)
+        (folder / _SEEN).unlink(missing_ok=True)
+    tokens = TokenSet.open(folder)
+    storage.write_versioned(root / _CURRENT, "current-tokens", _CURRENT_VERSION, {"folder": folder.name})
+    return PrepareResult(tokens, new_tokens, time.perf_counter() - started)
+
+
+def describe(tokens: TokenSet) -> str:
+    manifest = tokens.manifest
+    skipped = f" Skipped: {list_counts(manifest.skipped)}." if manifest.skipped else ""
+    return (
+        f"{tokens.folder} holds {manifest.source}: {manifest.documents:,} documents, {manifest.tokens('train'):,} "
+        f"training and {manifest.tokens('validation'):,} validation tokens, vocabulary {tokens.tokenizer.size:,}."
+        + skipped
+    )
+
+
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _is_ours(path: Path, corpus: Path, workdir: Path) -> bool:
+    """A workdir inside the corpus folder must not become part of the corpus."""
+    return corpus.resolve() in workdir.resolve().parents and workdir.resolve() in path.resolve().parents
+
+
+def _held_tokens(root: Path, data: DataConfig) -> TokenSet | None:
+    if not (root / _CURRENT).exists():
+        for manifest in root.glob(f"*/{MANIFEST}"):
+            source = Manifest.load(manifest.parent).source
+            require(
+                source == sample.LABEL,
+                f"Preparing {source} in {root} is unfinished. Run the same stage=prepare command to finish it.",
+            )
+        return None
+    fix = "Run stage=prepare with data.corpus set."
+    current = storage.read_versioned(root / _CURRENT, "current-tokens", _CURRENT_VERSION, fix=fix)
+    folder = root / str(current.get("folder"))
+    require(folder.is_dir(), f"{folder} is gone. {fix}")
+    held = TokenSet.open(folder)
+    if data.tokenizer and Tokenizer.load(Path(data.tokenizer).expanduser()).fingerprint != held.manifest.tokenizer:
+        require(
+            held.manifest.source == sample.LABEL,
+            f"{held.manifest.source} was prepared with another tokenizer than {data.tokenizer}. "
+            "Set data.corpus too, to prepare it again.",
+        )
+        return None
+    return held
+
+
+def _settings(data: DataConfig, files: list[Path], given: Tokenizer | None) -> dict[str, Any]:
+    """Everything that the shards depend on. `allow_truncated` only decides whether to finish them."""
+    names = ["text_key", "encoding", "max_tokens", "validation_fraction", "shard_tokens"]
+    names += [] if given else ["vocab_size", "tokenizer_sample_mb"]
+    return {
+        "files": storage.digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]),
+        "tokenizer": given and given.fingerprint,
+        **{name: getattr(data, name) for name in names},
+    }
+
+
+def _train_tokenizer(reader: CorpusReader, data: DataConfig) -> Tokenizer:
+    budget = data.tokenizer_sample_mb * 1e6
+    if data.max_tokens:
+        budget = min(budget, max(1e5, 4.0 * data.max_tokens))  # no more text than the run will keep
+    say(f"Training a tokenizer on the first {budget / 1e6:g} MB of text, or all of it if there is less.")
+    texts: dict[bytes, str] = {}
+    with closing(map_chunks(clean_chunk, reader.chunks(Position()), reader.threads)) as documents:
+        for document in documents:
+            if document.text and document.fingerprint not in texts:
+                texts[document.fingerprint] = document.text
+                if (budget := budget - len(document.text.encode())) <= 0:
+                    break
+    return Tokenizer.train(texts.values(), data.vocab_size)
+
+
+def _write_shards(reader: CorpusReader, data: DataConfig, folder: Path, manifest: Manifest) -> int:
+    """Returns the number of new tokens. Shards end at documents, and the manifest moves only when a shard does."""
+    if manifest.shards:
+        say(f"Going on after {len(manifest.shards)} finished shards.")
+    try:
+        with ExitStack() as stack:
+            seen = stack.enter_context(closing(SeenDocuments(folder / _SEEN, manifest.documents)))
+            train, validation = (stack.enter_context(closing(ShardWriter(folder, s, manifest))) for s in SPLITS)
+            work = partial(tokenize_chunk, folder, manifest.tokenizer)
+            chunks = reader.chunks(Position(*manifest.position))
+            documents = stack.enter_context(closing(map_chunks(work, chunks, reader.threads)))
+            size = sum(path.stat().st_size for path in reader.files)
+            bar = stack.enter_context(progress_bar(desc="prepare", total=size, unit="B", unit_scale=True))
+            already, next_report = train.total + validation.total, 0.0
+
+            def save() -> None:
+                with deferred_signals() as stop:
+                    train.finish_shard()
+                    validation.finish_shard()
+                    seen.commit()
+                    manifest.save(folder)
+                if stop.signal:
+                    raise StoppedError(stop.signal)
+
+            for document, tokens in documents:
+                manifest.position = list(document.after)
+                if document.skipped or not seen.add(document.fingerprint, manifest.documents):
+                    reason = document.skipped or "duplicate"
+                    manifest.skipped[reason] = manifest.skipped.get(reason, 0) + 1
+                    continue
+                total = train.total + validation.total
+                if data.max_tokens:
+                    tokens = tokens[: data.max_tokens - total]
+                # Whole documents go to validation whenever it is behind its share, so even two documents split.
+                (validation if validation.total < data.validation_fraction * total else train).write(tokens)
+                manifest.documents += 1
+                if total + len(tokens) == data.max_tokens:
+                    break
+                if train.pending >= data.shard_tokens:
+                    save()
+                if time.monotonic() > next_report:
+                    next_report = time.monotonic() + 1
+                    bar.set_postfix_str(f"{total:,} tokens", refresh=False)
+                    bar.update(max(0, reader.bytes_done() - bar.n))
+            skipped = f" (skipped: {list_counts(manifest.skipped)})" if manifest.skipped else ""
+            require(train.total > 0, f"{manifest.source} holds no usable text{skipped}. Check data.corpus.")
+            manifest.complete = True
+            save()
+            return train.total + validation.total - already
+    except sqlite3.Error as error:
+        raise UserError(f"{folder / _SEEN} cannot be written ({error}). Free some disk space and run again.") from None

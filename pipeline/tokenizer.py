@@ -1,0 +1,88 @@
+"""The tokenizer: a standard `tokenizer.json`, trained here as byte-level BPE or brought by the user."""
+
+import functools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import tokenizers
+
+from tenfold import storage
+from tenfold.errors import UserError, require
+
+FILE_NAME = "tokenizer.json"
+END_TOKEN = "<|endoftext|>"
+_END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>", "[SEP]")
+
+
+class Tokenizer:
+    def __init__(self, definition: str, origin: str = "The tokenizer") -> None:
+        self.definition = definition  # kept as it came, so that its fingerprint never depends on a library's version
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{origin} cannot be read ({error}). Give a Hugging Face {FILE_NAME}.") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        ends = [token for token in _END_TOKENS if self._inner.token_to_id(token) is not None]
+        require(bool(ends), f"{origin} has no end-of-text token. Add one of these to it: {' '.join(_END_TOKENS)}")
+        self.end_id: int = self._inner.token_to_id(ends[0])
+        # A special token's spelling in a user's text is just text.
+        self._inner.add_special_tokens(ends[:1])
+        self._inner.encode_special_tokens = True
+        self.size: int = max(self._inner.get_vocab().values()) + 1
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        """From the file, or from a folder that holds it."""
+        path = path / FILE_NAME if path.is_dir() else path
+        require(path.is_file(), f"{path} does not exist. Give a {FILE_NAME}, or a folder that holds one.")
+        return cls(path.read_bytes().decode("utf-8-sig", "replace"), str(path))
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """A small sample gives fewer tokens than asked for."""
+        inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=2,
+            special_tokens=[END_TOKEN],
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        # Training is quadratic in a word's length, so no piece is longer than this.
+        pieces = (text[start : start + 4096] for text in texts for start in range(0, len(text), 4096))
+        inner.train_from_iterator(pieces, trainer)
+        return cls(inner.to_str())
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return storage.digest(json.loads(self.definition))
+
+    def save(self, folder: Path) -> None:
+        storage.write_text(folder / FILE_NAME, self.definition)
+
+    def encode(self, text: str) -> list[int]:
+        return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Each token's span of characters."""
+        return self._inner.encode(text, add_special_tokens=False).offsets
+
+    def decode(self, ids: list[int]) -> str:
+        return self._inner.decode(ids, skip_special_tokens=False)
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Text as tokens arrive, holding back a character until all its bytes are there."""
+        window: list[int] = []  # starts with tokens already shown, since a token's text may depend on the one before
+        shown_ids, shown_text = 0, ""
+        for token in ids:
+            window.append(token)
+            text = self.decode(window)
+            if not text.endswith("\ufffd"):
+                yield text[len(shown_text) :]
+                window = window[shown_ids:]
+                shown_ids, shown_text = len(window), self.decode(window)
+        yield self.decode(window)[len(shown_text) :].rstrip("\ufffd")
