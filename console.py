@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    with suppress(OSError):  # the terminal may be gone or the log's disk full, and a run must still get to save
+        tqdm.write(message, file=sys.stderr)
 
 
 def progress_bar(**options: Any) -> "tqdm[Any]":

@@ -1,0 +1,150 @@
+"""The stored form of a model in training: a folder of safetensors and JSON that any backend loads."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from tenfold import storage
+from tenfold.backends.interface import TrainState
+from tenfold.errors import UserError, require
+from tenfold.model.config import ModelConfig
+from tenfold.model.huggingface import load_gpt2, read_gpt2_config
+from tenfold.model.weights import Weights, check_weights, read_tensors
+from tenfold.pipeline.qa.template import Template
+from tenfold.pipeline.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+STATE, MODEL, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands. All its randomness derives from the seed and the position."""
+
+    step: int = 0
+    position: int = 0  # samples consumed, counted across epochs
+    validation_loss: float | None = None
+    saved_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a run is a run of. It cannot change on resuming."""
+
+    stage: str
+    model: ModelConfig
+    seed: int
+    data: str  # a fingerprint
+    data_name: str
+    base: str | None = None  # the fingerprint of the weights it started from
+    template: Template | None = None
+
+
+def save_checkpoint(
+    folder: Path, lineage: Lineage, progress: Progress, state: TrainState, tokenizer: Tokenizer
+) -> None:
+    for name, tensor in (*state.weights.items(), *state.moments.items()):
+        # One pass and no copy: a sum is finite only if every term is.
+        require(
+            bool(tensor.sum().isfinite()),
+            f"{name} is not finite at step {progress.step}, so nothing was saved. Earlier checkpoints are intact: "
+            "run again with a lower train.lr.",
+        )
+    try:
+        with storage.atomic(folder) as draft:
+            draft.mkdir()
+            save_file(dict(state.weights), draft / MODEL, metadata={"format": "pt"})
+            save_file(dict(state.moments), draft / OPTIMIZER, metadata={"format": "pt"})
+            tokenizer.save(draft)
+            content = {
+                **asdict(lineage),
+                **asdict(progress),
+                "optimizer": {name: getattr(state, name) for name in ("updates", "loss_scale", "updates_at_scale")},
+                "tokenizer": tokenizer.fingerprint,
+                "checksums": {name: storage.checksum(draft / name) for name in (MODEL, OPTIMIZER)},
+            }
+            storage.write_versioned(draft / STATE, "checkpoint", FORMAT_VERSION, content)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{folder} could not be written ({error}). Earlier checkpoints are intact. "
+            "Free some disk space, then run the same command to resume."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Opening reads only the JSON. Tensors are checked and read when they are asked for."""
+
+    folder: Path
+    lineage: Lineage
+    progress: Progress
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    tokenizer_fingerprint: str | None = None
+    checksums: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        """Ours, or a Hugging Face GPT-2 folder."""
+        if not (folder / STATE).exists() and (folder / "config.json").exists():
+            return cls(folder, Lineage("imported", read_gpt2_config(folder), 0, "", ""), Progress())
+        content = storage.read_versioned(folder / STATE, "checkpoint", FORMAT_VERSION, fix=_fix(folder))
+        try:
+            lineage = Lineage(
+                content["stage"],
+                ModelConfig(**content["model"]),
+                content["seed"],
+                content["data"],
+                content["data_name"],
+                content["base"],
+                content["template"] and Template(**content["template"]),
+            )
+            loss = content["validation_loss"]
+            progress = Progress(
+                int(content["step"]), int(content["position"]), loss and float(loss), float(content["saved_at"])
+            )
+            TrainState({}, **content["optimizer"])
+            checksums = {name: content["checksums"][name] for name in (MODEL, OPTIMIZER)}
+            return cls(folder, lineage, progress, content["optimizer"], content["tokenizer"], checksums)
+        except (KeyError, TypeError, ValueError, UserError) as error:
+            raise UserError(f"{folder / STATE} is damaged ({error!r}). {_fix(folder)}") from None
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.lineage.model
+
+    @property
+    def fingerprint(self) -> str:
+        return self.checksums.get(MODEL) or storage.checksum(self.folder / MODEL)
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.load(self.folder)
+        require(
+            self.tokenizer_fingerprint in (None, tokenizer.fingerprint) and tokenizer.size <= self.model.vocab_size,
+            f"The tokenizer.json in {self.folder} is not the one that this model was trained with. Put that one "
+            "back: the prepared tokens and the run's other checkpoints have a copy.",
+        )
+        return tokenizer
+
+    def weights(self) -> Weights:
+        if self.lineage.stage == "imported":
+            return load_gpt2(self.folder)[1]
+        weights = self._tensors(MODEL)
+        check_weights(self.model, weights)
+        return weights
+
+    def train_state(self) -> TrainState:
+        return TrainState(self.weights(), self._tensors(OPTIMIZER), **self.optimizer)
+
+    def _tensors(self, name: str) -> Weights:
+        path = self.folder / name
+        require(path.is_file(), f"{path} is missing. {_fix(self.folder)}")
+        whole = storage.checksum(path) == self.checksums[name]
+        require(whole, f"{path} is damaged: its checksum has changed. {_fix(self.folder)}")
+        return read_tensors(path)
+
+
+def _fix(folder: Path) -> str:
+    return f"Restore it from a copy, or move {folder} away so that an earlier checkpoint is used."

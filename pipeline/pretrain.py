@@ -1,0 +1,103 @@
+"""The pretrain stage: next-token training on prepared shards."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tenfold.backends.interface import Shape
+from tenfold.backends.update import OptimizerConfig
+from tenfold.console import say
+from tenfold.errors import require
+from tenfold.model.config import ModelConfig, round_up
+from tenfold.model.weights import initial_weights
+from tenfold.pipeline import sample
+from tenfold.pipeline.checkpoint import Checkpoint, Lineage
+from tenfold.pipeline.shards import TokenSet
+from tenfold.pipeline.training.batches import Row, Rows, shuffled
+from tenfold.pipeline.training.config import TrainConfig
+from tenfold.pipeline.training.loop import Job
+from tenfold.pipeline.workdir import RunFolder
+
+_DEFAULT_SEQUENCES = 16
+_SAMPLE_EPOCHS = 40  # one epoch of the bundled sample is two steps
+
+
+class TextWindows:
+    """The token stream cut into sequences, each seen once an epoch, in an order that the seed decides."""
+
+    def __init__(self, tokens: TokenSet, context: int, tokens_per_step: int | None, seed: int) -> None:
+        self.train, self.validation = tokens.stream("train"), tokens.stream("validation")
+        self.context, self.seed = context, seed
+        self.samples_per_epoch = (len(self.train) - 1) // context
+        self.tokens_per_epoch = self.samples_per_epoch * context
+        self.tokens_per_step = tokens_per_step or context * max(1, min(_DEFAULT_SEQUENCES, self.samples_per_epoch))
+        self.samples_per_step, extra = divmod(self.tokens_per_step, context)
+        require(
+            extra == 0,
+            f"train.tokens_per_step={tokens_per_step} is not a multiple of the context, {context}. "
+            f"Try {round_up(self.tokens_per_step, context)}.",
+        )
+        require(
+            self.samples_per_step <= self.samples_per_epoch,
+            f"{tokens.manifest.source} is too small: it has {len(self.train):,} training tokens, and one batch needs "
+            f"{self.tokens_per_step + 1:,}. Give more text, or lower train.tokens_per_step or model.context.",
+        )
+        self.step_shapes = [Shape(self.samples_per_step, context)]
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def _window(self, position: int) -> Row:
+        epoch, index = divmod(position, self.samples_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, shuffled(self.samples_per_epoch, self.seed, epoch)
+        return Row(self.train.read(int(self._order[index]) * self.context, self.context + 1))
+
+    def step_rows(self, position: int) -> Rows:
+        return Rows([self._window(position + offset) for offset in range(self.samples_per_step)], self.context)
+
+    def validation_rows(self, steps: int) -> list[Rows]:
+        """The same windows every time, spread over the whole split."""
+        windows = max(0, -(-(len(self.validation) - 1) // self.context))
+        count = min(windows, steps * self.samples_per_step)
+        starts = (index * windows // count * self.context for index in range(count))
+        return [Rows([Row(self.validation.read(start, self.context + 1)) for start in starts], self.context)]
+
+
+def fit_vocabulary(model: ModelConfig, tokens: TokenSet) -> ModelConfig:
+    if tokens.tokenizer.size <= model.vocab_size:
+        return model
+    return replace(model, vocab_size=round_up(tokens.tokenizer.size, 64))
+
+
+def pretraining_job(
+    run: RunFolder,
+    start: ModelConfig | Checkpoint,
+    tokens: TokenSet,
+    train: TrainConfig,
+    optimizer: OptimizerConfig,
+    seed: int = 0,
+) -> Job:
+    """A job for `training.loop.train`, from seeded weights or from a checkpoint's."""
+    base = start if isinstance(start, Checkpoint) else None
+    model = start.model if isinstance(start, Checkpoint) else fit_vocabulary(start, tokens)
+    if base:
+        require(
+            base.tokenizer().fingerprint == tokens.tokenizer.fingerprint,
+            f"{base.folder} uses another tokenizer than the one that {tokens.manifest.source} was prepared with. "
+            f"Prepare the corpus again with data.tokenizer={base.folder}",
+        )
+    elif model != start:
+        say(f"model.vocab_size is raised to {model.vocab_size:,} to hold the tokenizer.")
+    data = TextWindows(tokens, model.context, train.tokens_per_step, seed)
+    if len(data.validation) < 2:
+        say("The corpus has no validation split, so there will be no validation loss and no best checkpoint.")
+    return Job(
+        run,
+        Lineage("pretrain", model, seed, tokens.fingerprint, tokens.manifest.source, base and base.fingerprint),
+        tokens.tokenizer,
+        data,
+        base.weights if base else lambda: initial_weights(model, seed),
+        train,
+        optimizer,
+        default_epochs=_SAMPLE_EPOCHS if tokens.manifest.source == sample.LABEL else 1,
+        default_lr=0.4 / model.width,
+    )

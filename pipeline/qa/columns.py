@@ -1,0 +1,76 @@
+"""Telling which column is the question, the answer and the context."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tenfold.errors import UserError, require
+from tenfold.pipeline.data import DataConfig
+
+# For each role, its own name and then the names that count only when that is absent.
+_NAMES = {
+    "question": (
+        "question questions",
+        "q query prompt instruction input questiontext frage pregunta pergunta domanda vraag вопрос",
+    ),
+    "answer": (
+        "answer answers",
+        "a response completion output reply target answertext antwort respuesta resposta réponse risposta antwoord ответ",
+    ),
+    "context": ("context contexts", "passage paragraph kontext contexto contexte contesto контекст"),
+}
+
+
+class Columns(NamedTuple):
+    question: int
+    answer: int
+    context: int | None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def _candidates(header: Sequence[str], role: str, data: DataConfig) -> list[int]:
+    asked = getattr(data, f"{role}_column")
+    if asked is not None:
+        exact = [index for index, name in enumerate(header) if name.strip() == asked]
+        similar = [index for index, name in enumerate(header) if _plain(name) and _plain(name) == _plain(asked)]
+        numbered = [int(asked) - 1] if asked.isdecimal() and 1 <= int(asked) <= len(header) else []
+        return exact or similar or numbered
+    # A unit or note may follow the name, as in "Answer (short)".
+    names = [_plain(re.sub(r"\s*[(\[].{0,40}$", "", name)) if len(name) < 80 else "" for name in header]
+    for tier in _NAMES[role]:
+        if found := [index for index, name in enumerate(names) if name in tier.split()]:
+            return found
+    return []
+
+
+def header_score(row: Sequence[str], data: DataConfig) -> int:
+    """2 if the row names both the question and the answer."""
+    return sum(bool(_candidates(row, role, data)) for role in ("question", "answer"))
+
+
+def choose_columns(header: Sequence[str], data: DataConfig, source: str) -> Columns:
+    listed = ", ".join(f"{number} {name.strip()[:40]!r}" for number, name in enumerate(header[:30], start=1))
+    chosen: dict[str, int | None] = {}
+    for role in _NAMES:
+        asked = getattr(data, f"{role}_column")
+        found = [] if role == "context" and asked == "none" else _candidates(header, role, data)
+        if len(found) != 1 and not (role == "context" and not found and asked in (None, "none")):
+            problem = f"{len(found)} columns that could be the {role}" if found else f"no column for the {role}"
+            problem = f"no column {asked!r}" if asked and not found else problem
+            headless = "" if header_score(header, data) else " If the first row is data, also set data.header=false."
+            raise UserError(
+                f"{source} has {problem}. Its columns are: {listed}. Set data.{role}_column to a name or a number."
+                + headless
+            )
+        chosen[role] = found[0] if found else None
+    question, answer, context = chosen.values()
+    assert question is not None and answer is not None
+    require(
+        len({question, answer, context}) == 3,
+        f"One column of {source} has two roles. Its columns are: {listed}. Set data.question_column, "
+        "data.answer_column and data.context_column to different ones.",
+    )
+    return Columns(question, answer, context)

@@ -1,0 +1,96 @@
+"""Question-and-answer examples, their held-out split, and the copy that a workdir keeps."""
+
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from tenfold import storage
+from tenfold.console import list_counts
+from tenfold.errors import UserError, require
+
+MAX_ROW_CHARS = 1_000_000
+FORMAT_VERSION = 1
+_MAX_HELD_OUT = 2000
+_INVISIBLE = re.compile("[\ufeff\u200b\x00\x1a\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Example:
+    question: str
+    answers: tuple[str, ...]  # the first is trained on; any of them counts as right
+    context: str = ""
+    answer_start: int = -1  # in the context, if it is there
+
+
+def tidy(text: str) -> str:
+    text = _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return unicodedata.normalize("NFC", text).strip()
+
+
+@dataclass
+class ExampleSet:
+    source: str
+    examples: list[Example] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    first_skipped: dict[str, str] = field(default_factory=dict)  # where each reason first arose
+
+    def skip(self, reason: str, place: str) -> None:
+        self.skipped[reason] += 1
+        self.first_skipped.setdefault(reason, place)
+
+    def add(self, place: str, question: str, answers: list[str], context: str = "", near: int = 0) -> None:
+        """`near` is roughly where the answer starts in the context, for an answer that stands there twice."""
+        if len(question) + len(context) + sum(map(len, answers)) > MAX_ROW_CHARS:
+            return self.skip(f"over {MAX_ROW_CHARS:,} characters", place)
+        question, context = tidy(question), tidy(context)
+        kept = tuple(dict.fromkeys(filter(None, map(tidy, answers))))
+        if not question or not kept:
+            return self.skip("no answer" if question else "no question", place)
+        starts = (match.start() for match in re.finditer(re.escape(kept[0]), context, re.IGNORECASE))
+        start = min(starts, key=lambda start: abs(start - near), default=-1) if context else -1
+        return self.examples.append(Example(question, kept, context, start))
+
+    def describe(self) -> str:
+        counts = {
+            f"{reason} (first at {self.first_skipped[reason]})" if reason in self.first_skipped else reason: count
+            for reason, count in self.skipped.items()
+        }
+        skipped = f" Skipped {self.skipped.total():,}: {list_counts(counts)}." if counts else ""
+        return f"{self.source}: {len(self.examples):,} examples.{skipped}"
+
+    def require_some(self) -> None:
+        require(bool(self.examples), f"{self.describe()} Check that its rows have a question and an answer.")
+
+    def save(self, path: Path) -> None:
+        content = {"source": self.source, "examples": [asdict(example) for example in self.examples]}
+        storage.write_versioned(path, "examples", FORMAT_VERSION, content)
+
+    @classmethod
+    def load(cls, path: Path) -> "ExampleSet":
+        fix = "Set data.qa to read the questions again."
+        content = storage.read_versioned(path, "examples", FORMAT_VERSION, fix=fix)
+        try:
+            rows = content["examples"]
+            return cls(content["source"], [Example(**{**row, "answers": tuple(row["answers"])}) for row in rows])
+        except (KeyError, TypeError):
+            raise UserError(f"{path} is damaged. {fix}") from None
+
+
+def split_held_out(examples: list[Example], fraction: float) -> tuple[list[Example], list[Example]]:
+    """Training and held-out examples. One context, or one question, never lies on both sides.
+
+    The choice follows from the text alone, so runs with different seeds are scored on the same questions.
+    """
+    by_context = len({example.context for example in examples}) >= 10
+    keys = [storage.digest(by_context and example.context or example.question.lower()) for example in examples]
+    sizes, wanted = Counter(keys), min(_MAX_HELD_OUT, fraction * len(examples))
+    held: set[str] = set()
+    for key in sorted(sizes)[:-1]:  # something is always left to train on
+        if wanted <= 0:
+            break
+        held.add(key)
+        wanted -= sizes[key]
+    pairs = list(zip(keys, examples, strict=True))
+    return [example for key, example in pairs if key not in held], [example for key, example in pairs if key in held]

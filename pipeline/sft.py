@@ -1,0 +1,114 @@
+"""The sft stage: fine-tuning on questions and answers, with the loss on the answers alone."""
+
+import statistics
+from dataclasses import dataclass
+
+from tenfold import storage
+from tenfold.backends.interface import Backend
+from tenfold.backends.sampling import Sampling
+from tenfold.backends.update import OptimizerConfig
+from tenfold.console import progress_bar, say
+from tenfold.errors import require, require_positive
+from tenfold.pipeline import sample
+from tenfold.pipeline.checkpoint import Checkpoint, Lineage
+from tenfold.pipeline.generation import generate
+from tenfold.pipeline.qa.buckets import LengthBuckets
+from tenfold.pipeline.qa.examples import Example, ExampleSet, split_held_out
+from tenfold.pipeline.qa.scoring import exact_match, f1
+from tenfold.pipeline.qa.template import Template
+from tenfold.pipeline.qa.tokenizing import encode_example
+from tenfold.pipeline.training.batches import Row
+from tenfold.pipeline.training.config import TrainConfig
+from tenfold.pipeline.training.loop import Job
+from tenfold.pipeline.workdir import RunFolder
+
+_SAMPLE_EPOCHS = 40  # enough for a tiny model to learn the bundled answers by heart
+
+
+@dataclass(frozen=True)
+class SftConfig:
+    held_out_fraction: float = 0.1
+    scored_examples: int = 200  # held-out questions that are answered for exact match and F1
+    max_answer_tokens: int = 64
+
+    def __post_init__(self) -> None:
+        require(0 <= self.held_out_fraction <= 0.5, "sft.held_out_fraction must be between 0 and 0.5.")
+        require(self.scored_examples >= 0, "sft.scored_examples must be 0 or more.")
+        require_positive("sft.", self, "max_answer_tokens")
+
+
+@dataclass(frozen=True)
+class FineTuning:
+    job: Job
+    held_out: list[tuple[Example, Row]]
+    skipped: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Scores:
+    examples: int
+    exact_match: float  # from 0 to 1
+    f1: float
+
+
+def fine_tuning(
+    run: RunFolder,
+    base: Checkpoint,
+    examples: ExampleSet,
+    config: SftConfig,
+    train: TrainConfig,
+    optimizer: OptimizerConfig,
+    seed: int = 0,
+) -> FineTuning:
+    """A job for `training.loop.train`, and what to score afterwards. `base` may be the run's own checkpoint."""
+    model, tokenizer, template = base.model, base.tokenizer(), base.lineage.template or Template()
+    rows = {example: encode_example(example, tokenizer, template, model.context) for example in examples.examples}
+    encoded = {example: row for example, row in rows.items() if row is not None}
+    usable = ExampleSet(examples.source, [], examples.skipped.copy(), dict(examples.first_skipped))
+    for example in examples.examples:
+        if example in encoded:
+            usable.examples.append(example)
+        else:
+            usable.skip(f"question and answer exceed the context of {model.context} tokens", repr(example.question[:30]))
+    usable.require_some()
+    training, held_out = split_held_out(usable.examples, config.held_out_fraction)
+    say(f"{usable.describe()} Training on {len(training):,}; holding out {len(held_out):,}.")
+    data = LengthBuckets(
+        [encoded[example] for example in training],
+        [encoded[example] for example in held_out],
+        model.context,
+        train.tokens_per_step,
+        seed,
+    )
+    # A position counts steps here, so it means nothing under another step size.
+    fingerprint = storage.digest([data.tokens_per_step, *((e.question, e.answers[0], e.context) for e in training)])
+    own = base.folder.parent.resolve() == run.path.resolve()
+    job = Job(
+        run,
+        Lineage("sft", model, seed, fingerprint, examples.source, None if own else base.fingerprint, template),
+        tokenizer,
+        data,
+        base.weights,
+        train,
+        optimizer,
+        default_epochs=_SAMPLE_EPOCHS if examples.source == sample.LABEL else 3,
+        default_lr=0.1 / model.width,
+    )
+    return FineTuning(job, [(example, encoded[example]) for example in held_out], dict(usable.skipped))
+
+
+def score(
+    backend: Backend, checkpoint: Checkpoint, held_out: list[tuple[Example, Row]], config: SftConfig
+) -> Scores | None:
+    """Greedy answers to held-out questions, spread over the set. None if there are none to score."""
+    count = min(len(held_out), config.scored_examples)
+    if count == 0:
+        return None
+    tokenizer, decoder = checkpoint.tokenizer(), backend.decoder(checkpoint.model, checkpoint.weights())
+    chosen = [held_out[index * len(held_out) // count] for index in range(count)]
+    answered = []
+    for example, row in progress_bar(iterable=chosen, desc="scoring"):
+        prompt = row.tokens[: row.first_target].tolist()
+        limit = min(config.max_answer_tokens, checkpoint.model.context + 1 - len(prompt))
+        answered.append((tokenizer.decode(list(generate(decoder, tokenizer, prompt, limit, Sampling()))), example.answers))
+    return Scores(count, *(statistics.mean(metric(*pair) for pair in answered) for metric in (exact_match, f1)))

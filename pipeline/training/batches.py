@@ -1,0 +1,63 @@
+"""What the loop asks of its data, and how rows become micro-batches of a fixed shape."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tenfold.backends.interface import Batch, Shape
+from tenfold.model.operations import IGNORE
+
+
+class Row(NamedTuple):
+    tokens: NDArray[np.int64]  # the inputs are all but the last, and the targets all but the first
+    first_target: int = 1  # tokens before this one are only read
+
+
+class Rows(NamedTuple):
+    """Rows that are padded to one length."""
+
+    rows: Sequence[Row]
+    length: int
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(row.tokens) - 1 for row in self.rows)
+
+
+class TrainingData(Protocol):
+    """Any position can be read at any time, so resuming needs only a number."""
+
+    tokens_per_step: int  # with padding
+    samples_per_step: int
+    samples_per_epoch: int
+    tokens_per_epoch: int
+    step_shapes: Sequence[Shape]
+
+    def step_rows(self, position: int) -> Rows: ...
+
+    def validation_rows(self, steps: int) -> list[Rows]: ...
+
+
+def shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # RandomState's stream is frozen, so a run resumes in the same order under any later NumPy.
+    return np.random.RandomState([seed & 0xFFFFFFFF, epoch]).permutation(count)
+
+
+def micro_shape(step: Shape, max_rows: int) -> Shape:
+    """The fewest micro-batches of at most `max_rows`, made as even as they can be."""
+    count = -(-step.rows // max(1, max_rows))
+    return Shape(-(-step.rows // count), step.length)
+
+
+def micro_batches(rows: Sequence[Row], shape: Shape) -> list[Batch]:
+    batches = []
+    for start in range(0, len(rows), shape.rows):
+        inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+        for index, (tokens, first_target) in enumerate(rows[start : start + shape.rows]):
+            inputs[index, : len(tokens) - 1] = tokens[:-1]
+            targets[index, first_target - 1 : len(tokens) - 1] = tokens[first_target:]
+        batches.append(Batch(torch.from_numpy(inputs), torch.from_numpy(targets)))
+    return batches

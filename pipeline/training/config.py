@@ -1,0 +1,48 @@
+"""The `train.*` keys, and the learning-rate schedule that they describe."""
+
+import math
+from dataclasses import dataclass
+
+from tenfold.errors import require, require_choice, require_positive
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    # The length: at most one of these. Unset, it is 1 epoch of pretraining or 3 of fine-tuning.
+    steps: int | None = None
+    tokens: float | None = None
+    epochs: float | None = None
+    max_hours: float | None = None  # of this sitting; the same command carries on
+
+    tokens_per_step: int | None = None  # unset: 16 sequences in pretraining, about 32 examples in fine-tuning
+    micro_batch: int | None = None  # sequences at once; unset: as many as fit
+    activation_checkpointing: bool = False
+
+    lr: float | None = None  # unset: 0.4 / width in pretraining, 0.1 / width in fine-tuning
+    warmup_steps: int | None = None  # unset: a twentieth of the run, and at most 2,000
+    decay: str = "cosine"
+    final_lr_fraction: float = 0.1
+
+    eval_every: int = 250
+    eval_steps: int = 8  # how much validation text to score, in steps' worth
+    save_every: int = 1000
+    keep: int = 3  # newest checkpoints; the best is kept too
+
+    def __post_init__(self) -> None:
+        require_positive("train.", self, "steps", "tokens", "epochs", "max_hours", "tokens_per_step", "micro_batch")
+        require_positive("train.", self, "lr", "eval_every", "eval_steps", "save_every", "keep")
+        require_choice("train.decay", self.decay, ("cosine", "linear", "constant"))
+        require((self.warmup_steps or 0) >= 0, "train.warmup_steps must be 0 or more.")
+        require(0 <= self.final_lr_fraction <= 1, "train.final_lr_fraction must be between 0 and 1.")
+        given = [f"train.{name}" for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]
+        require(len(given) <= 1, f"{' and '.join(given)} each set the run's length. Keep one.")
+
+
+def learning_rate(step: int, total: int, peak: float, config: TrainConfig) -> float:
+    """For step 1 to `total`: a straight rise to the peak, then the decay."""
+    warmup = min(2000, total // 20) if config.warmup_steps is None else config.warmup_steps
+    if step <= warmup:
+        return peak * step / warmup
+    done = (step - 1 - warmup) / max(1, total - 1 - warmup)
+    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[config.decay]
+    return peak * (config.final_lr_fraction + (1 - config.final_lr_fraction) * left)

@@ -1,0 +1,73 @@
+"""Choosing the micro-batch: the largest that fits the memory that is free now."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tenfold.backends.device import GIB, is_out_of_memory
+from tenfold.backends.interface import Backend, Batch, Shape, Trainer, TrainerSpec, TrainState
+from tenfold.backends.update import OptimizerConfig
+from tenfold.console import say
+from tenfold.errors import UserError
+from tenfold.model.config import ModelConfig
+from tenfold.model.weights import parameter_count
+from tenfold.pipeline.training.batches import Rows, micro_batches, micro_shape
+from tenfold.pipeline.training.config import TrainConfig
+
+_STATE_BYTES_PER_PARAMETER = 16  # weight, gradient and two moments in fp32
+_HEADROOM = 0.95
+# More gains a CPU nothing. With a fixed size, free memory rarely decides the order of sums, and so the bits.
+_CPU_MICRO_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class FittedTrainer:
+    trainer: Trainer
+    shapes: dict[int, Shape]  # by length
+
+    def batches(self, groups: Sequence[Rows]) -> list[Batch]:
+        return [batch for rows, length in groups for batch in micro_batches(rows, self.shapes[length])]
+
+
+def fit_trainer(
+    backend: Backend,
+    model: ModelConfig,
+    state: TrainState,
+    steps: Sequence[Shape],
+    train: TrainConfig,
+    optimizer: OptimizerConfig,
+) -> FittedTrainer:
+    """Estimate, then try. A trainer claims its memory as it is built, so a wrong estimate only costs another try."""
+    device, longest = backend.device, max(shape.length for shape in steps)
+    device.release()
+    free, fixed = device.free_bytes(), _STATE_BYTES_PER_PARAMETER * parameter_count(model)
+    per_token = backend.activation_bytes(model, train.activation_checkpointing)
+    tokens = int(_HEADROOM * (free - fixed) / per_token)
+    # A CPU gives no error to catch: the kernel kills the process, so the estimate has to decide.
+    least = longest * min(train.micro_batch or 1, max(shape.rows for shape in steps))
+    if fixed > free or (not device.is_gpu and tokens < least):
+        raise _out_of_memory(backend, train, free, fixed + least * per_token)
+    tokens = tokens if device.is_gpu else min(tokens, _CPU_MICRO_TOKENS)
+    while True:
+        shapes = {step.length: micro_shape(step, train.micro_batch or tokens // step.length) for step in steps}
+        try:
+            spec = TrainerSpec(tuple(shapes.values()), optimizer, train.activation_checkpointing)
+            return FittedTrainer(backend.trainer(model, state, spec), shapes)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        device.release()  # only here: inside the handler, the traceback still holds the tensors
+        largest = max(shapes.values(), key=lambda shape: shape.rows * shape.length)
+        if train.micro_batch or largest.rows == 1:
+            raise _out_of_memory(backend, train, free, fixed + largest.rows * largest.length * per_token)
+        tokens = largest.rows * largest.length * 3 // 4
+        say(f"A micro-batch of {largest.rows} x {largest.length} did not fit; trying a smaller one.")
+
+
+def _out_of_memory(backend: Backend, train: TrainConfig, free: int, needed: int) -> UserError:
+    fixes = ["unset train.micro_batch"] if (train.micro_batch or 1) > 1 else []
+    fixes += [] if train.activation_checkpointing else ["set train.activation_checkpointing=true"]
+    fixes += ["raise memory_gib"] if backend.device.memory_cap else ["close other programs"]
+    return UserError(
+        f"Out of memory on {backend.device.name}: training needs about {needed / GIB:.1f} GiB, and {free / GIB:.1f} "
+        f"GiB is free. To fit, {', '.join(fixes)}, or use a smaller model or model.context."
+    )

@@ -1,0 +1,117 @@
+"""Runs and their checkpoints inside a workdir."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tenfold import storage
+from tenfold.console import say
+from tenfold.errors import UserError, require
+from tenfold.model.config import ModelConfig
+from tenfold.pipeline.checkpoint import Checkpoint, Lineage
+from tenfold.pipeline.tokenizer import Tokenizer
+
+DEFAULT_RUN = "default"
+_STEP_FOLDER = re.compile(r"step-(\d+)")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def folder_for(self, step: int) -> Path:
+        return self.path / f"step-{step:07d}"
+
+    def checkpoint_folders(self) -> list[Path]:
+        """Oldest first."""
+        found = ((_STEP_FOLDER.fullmatch(path.name), path) for path in self.path.glob("step-*"))
+        return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
+
+    def latest(self) -> Checkpoint | None:
+        folders = self.checkpoint_folders()
+        return Checkpoint.open(folders[-1]) if folders else None
+
+    def best(self) -> Checkpoint | None:
+        """The lowest validation loss among the checkpoints that can be read."""
+        scored = []
+        for folder in self.checkpoint_folders():
+            try:
+                checkpoint = Checkpoint.open(folder)
+            except UserError as error:
+                say(str(error))
+                continue
+            if checkpoint.progress.validation_loss is not None:
+                scored.append((checkpoint.progress.validation_loss, checkpoint))
+        return min(scored, key=lambda pair: pair[0])[1] if scored else None
+
+    def prune(self, keep: int) -> None:
+        """Keep the newest `keep`, and the best."""
+        best = self.best()
+        for folder in self.checkpoint_folders()[:-keep]:
+            if best is None or folder != best.folder:
+                storage.remove_folder(folder)
+
+    def check_same(self, held: Lineage, asked: Lineage) -> None:
+        differences = held.model.differences(asked.model)[:3]
+        if held.seed != asked.seed:
+            differences.append(f"seed is {held.seed}, not {asked.seed}")
+        if held.data != asked.data:
+            key = "data.corpus" if held.stage == "pretrain" else "data.qa"
+            same_name = held.data_name == asked.data_name
+            other = "as it is now (its content or settings differ)" if same_name else asked.data_name
+            differences.insert(0, f"{key} is {held.data_name}, not {other}")
+        if asked.base not in (None, held.base):
+            differences.append("checkpoint is another one")
+        require(
+            not differences,
+            f"{self.path} holds another run: its {'; its '.join(differences)}. "
+            "Repeat its settings to resume it, or start a new one with run=NAME.",
+        )
+
+
+def run_folder(workdir: Path, stage: str, run: str | None) -> RunFolder:
+    name = DEFAULT_RUN if run is None else run
+    require(
+        bool(name) and not name.startswith(".") and "/" not in name,
+        f"run={name} cannot name a folder. Use a plain name such as run=second.",
+    )
+    return RunFolder(workdir / stage / name)
+
+
+def find_checkpoint(workdir: Path, asked: str | None, stages: Sequence[str], run: str | None = None) -> Checkpoint:
+    """`asked` is a path, `best`, or `latest`: the most recently saved in any run of these stages."""
+    if asked not in (None, "latest", "best"):
+        path = Path(str(asked)).expanduser()
+        require(path.exists(), f"checkpoint={asked} does not exist. Give latest, best, or a checkpoint's folder.")
+        path = path if path.is_dir() else path.parent
+        return RunFolder(path).latest() or Checkpoint.open(path)
+    runs = [RunFolder(path) for stage in stages for path in sorted((workdir / stage).glob("*/"))]
+    newest = [folder.latest() for folder in runs if run in (None, folder.path.name)]
+    latest = max(filter(None, newest), key=lambda checkpoint: checkpoint.progress.saved_at, default=None)
+    if latest is None:
+        named = f" in a run named {run}" if run else ""
+        raise UserError(f"{workdir} has no checkpoint{named}. Run stage=pretrain first, or set workdir or checkpoint.")
+    if asked != "best":
+        return latest
+    if (best := RunFolder(latest.folder.parent).best()) is None:
+        raise UserError(f"No checkpoint in {latest.folder.parent} has a validation loss. Use checkpoint=latest.")
+    return best
+
+
+def announce(checkpoint: Checkpoint, asked_model: ModelConfig | None, tokenizer: str | None) -> None:
+    """Say which checkpoint was taken, once the keys that were set beside it are known to agree with it."""
+    if asked_model is not None:
+        grown = replace(asked_model, vocab_size=max(asked_model.vocab_size, checkpoint.model.vocab_size))
+        differences = checkpoint.model.differences(grown)
+        require(
+            not differences,
+            f"{checkpoint.folder} holds another model: its {'; its '.join(differences[:3])}. "
+            "Leave the model keys out, or choose another checkpoint.",
+        )
+    require(
+        tokenizer is None
+        or Tokenizer.load(Path(tokenizer).expanduser()).fingerprint == checkpoint.tokenizer().fingerprint,
+        f"{checkpoint.folder} was trained with another tokenizer than {tokenizer}. Leave data.tokenizer out.",
+    )
+    say(f"Using checkpoint {checkpoint.folder} (model {checkpoint.model.name}).")
