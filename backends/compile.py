@@ -54,7 +54,9 @@ class CompileBackend(EagerBackend):
 
     def check(self, work: Work) -> None:
         if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
-            raise UnavailableError("torch.compile is switched off. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE.")
+            raise UnavailableError(
+                "torch.compile is switched off. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE."
+            )
         if self.device.is_gpu and importlib.util.find_spec("triton") is None:
             raise UnavailableError("backend=compile needs Triton on a GPU. Install the one made for your torch build.")
         variable, usual = ("CC", ("gcc", "clang")) if self.device.is_gpu else ("CXX", ("g++",))

@@ -69,7 +69,11 @@ def _oddness(text: str) -> int:
     """Counts rare characters, and capitals or punctuation in the middle of a word."""
     score = 0
     for match in re.finditer(r"[^\x00-\x7f]", text):
-        character, before, after = match[0], text[match.start() - 1 : match.start()], text[match.end() : match.end() + 1]
+        character, before, after = (
+            match[0],
+            text[match.start() - 1 : match.start()],
+            text[match.end() : match.end() + 1],
+        )
         score += 2 * (character not in _USUAL_IN_WESTERN_TEXT)
         if before.islower():
             is_punctuation = unicodedata.category(character)[0] in "PS" and character not in "’–—"

@@ -101,7 +101,7 @@ class Responder:
         tokens, context = self.tokenizer.encode(text), self.checkpoint.model.context
         require(
             len(tokens) <= context,
-            f"The prompt is too long: it is {len(tokens):,} tokens, and the model's context is {context:,}. Shorten it.",
+            f"The prompt is too long: {len(tokens):,} tokens, where the model's context is {context:,}. Shorten it.",
         )
         return tokens
 

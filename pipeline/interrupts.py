@@ -1,5 +1,8 @@
-"""Ctrl-C and SIGTERM as a request to stop at the next safe point."""
+"""How a process stops: at the next safe point on Ctrl-C or SIGTERM, and at once when its parent is gone."""
 
+import multiprocessing
+import multiprocessing.connection
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ class StopRequest:
 
 
 class StoppedError(KeyboardInterrupt):
-    """Raised once the work is saved."""
+    """A signal has ended the work, and whatever could be saved has been."""
 
     def __init__(self, number: int) -> None:
         self.exit_status = 128 + number
@@ -40,3 +43,24 @@ def deferred_signals() -> Iterator[StopRequest]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def raise_on_sigterm() -> None:
+    """Outside `deferred_signals`, let SIGTERM unwind like Ctrl-C, so that drafts are cleared and a record is left."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        raise StoppedError(number)
+
+    signal.signal(signal.SIGTERM, stop)
+
+
+def exit_with_parent() -> None:
+    """For a child process, which would otherwise outlive a killed parent and hold on to its memory and locks."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        multiprocessing.connection.wait([parent.sentinel])
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

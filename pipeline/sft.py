@@ -69,7 +69,9 @@ def fine_tuning(
         if example in encoded:
             usable.examples.append(example)
         else:
-            usable.skip(f"question and answer exceed the context of {model.context} tokens", repr(example.question[:30]))
+            usable.skip(
+                f"question and answer exceed the context of {model.context} tokens", repr(example.question[:30])
+            )
     usable.require_some()
     training, held_out = split_held_out(usable.examples, config.held_out_fraction)
     say(f"{usable.describe()} Training on {len(training):,}; holding out {len(held_out):,}.")
@@ -110,5 +112,7 @@ def score(
     for example, row in progress_bar(iterable=chosen, desc="scoring"):
         prompt = row.tokens[: row.first_target].tolist()
         limit = min(config.max_answer_tokens, checkpoint.model.context + 1 - len(prompt))
-        answered.append((tokenizer.decode(list(generate(decoder, tokenizer, prompt, limit, Sampling()))), example.answers))
+        answered.append(
+            (tokenizer.decode(list(generate(decoder, tokenizer, prompt, limit, Sampling()))), example.answers)
+        )
     return Scores(count, *(statistics.mean(metric(*pair) for pair in answered) for metric in (exact_match, f1)))

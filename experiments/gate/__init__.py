@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass, replace
 
+import psutil
+
 from tenfold.backends import create_backend
+from tenfold.backends.device import GIB
 from tenfold.backends.interface import Backend, Work
+from tenfold.errors import require
 from tenfold.experiments.gate.judge import Check, judge, measure
 from tenfold.experiments.gate.reference import decoding_reference, training_reference
 from tenfold.experiments.gate.trial import make_trial, observe_decoding, observe_training
 from tenfold.model.config import ModelConfig
+from tenfold.model.weights import parameter_count
 
 _QUICK_LAYERS = 2  # every layer runs the same code, and two show that they don't share what they shouldn't
 _QUICK_CPU_LENGTH = 64
@@ -51,6 +56,8 @@ def run_gate(
     if quick:
         config = replace(config, layers=min(config.layers, _QUICK_LAYERS))
         length = length if device.is_gpu else min(length, _QUICK_CPU_LENGTH)
+    if work == "train":
+        _require_host_memory(backend, config, length, activation_checkpointing)
     trial = make_trial(config, length, seed, activation_checkpointing)
     observe = observe_training if work == "train" else observe_decoding
     reference = (training_reference if work == "train" else decoding_reference)(trial, device)
@@ -61,3 +68,17 @@ def run_gate(
     device.release()
     checks = judge(sides[1], sides[0], backend.precision)
     return GateResult(work, "quick" if quick else "full", config.layers, length, checks)
+
+
+def _require_host_memory(backend: Backend, config: ModelConfig, length: int, checkpointing: bool) -> None:
+    """Running out of RAM gets a process killed without a word, so look first."""
+    # Four fp64 results, the weights and one copy of a trainer's state; on a CPU, the trainer too.
+    needed, free = (32 + 4 + 12) * parameter_count(config), psutil.virtual_memory().available
+    if not backend.device.is_gpu:
+        needed += 16 * parameter_count(config) + 2 * length * backend.activation_bytes(config, checkpointing)
+        free = backend.device.free_bytes()
+    require(
+        needed <= free,
+        f"Out of memory: the gate needs about {needed / GIB:.1f} GiB of RAM for this model, and {free / GIB:.1f} GiB "
+        "is free. Close other programs, or set gate.quick=true to check two layers.",
+    )

@@ -71,9 +71,7 @@ def training_reference(trial: Trial, device: Device) -> Reference:
         "gradient_norm": {"norms": torch.tensor(norms, dtype=torch.float64)},
         MOMENTS[0]: means,
         MOMENTS[1]: squares,
-        "updates": {
-            name: (p.detach() - trial.weights[name].to(device.torch)).cpu() for name, p in parameters.items()
-        },
+        "updates": {name: (p.detach() - trial.weights[name].to(device.torch)).cpu() for name, p in parameters.items()},
     }
 
 

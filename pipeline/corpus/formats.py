@@ -182,7 +182,7 @@ def open_records(blocks: Iterator[str], path: Path, text_key: str) -> tuple[Form
         return Dump(tuple((int(key), name.strip()) for key, name in namespaces)), _pages(blocks, path)
     require(
         content_suffix(path) != ".xml",
-        f"{path} is not a MediaWiki dump: it does not start with <mediawiki>. Use a pages-articles dump, text or JSONL.",
+        f"{path} is not a MediaWiki dump: it has no <mediawiki> element. Use a pages-articles dump, text or JSONL.",
     )
     if content_suffix(path) in JSONL_SUFFIXES or re.match(r'\{\s*"[^"\n]*"\s*:', start):
         key = _text_key(head.lstrip().partition("\n")[0], text_key, path)

@@ -25,9 +25,9 @@ _DROPPED_TAGS = (
     "includeonly|inputbox|categorytree|indicator|syntaxhighlight|source|pre|style|script"
 )
 _OPAQUE = re.compile(rf"<(?:!--|({_DROPPED_TAGS}|nowiki|math|chem|ce)(?=[\s/>])[^<>]*+>)", re.I)
-_CLOSING = {
-    name: re.compile(rf"</{name}\s*+>", re.I) for name in f"{_DROPPED_TAGS}|nowiki|math|chem|ce".split("|")
-} | {"": re.compile("-->")}
+_CLOSING = {name: re.compile(rf"</{name}\s*+>", re.I) for name in f"{_DROPPED_TAGS}|nowiki|math|chem|ce".split("|")} | {
+    "": re.compile("-->")
+}
 _AS_ENTITIES = {ord(character): f"&#{ord(character)};" for character in "[]{}|<>'=*_!"}
 _TEX = re.compile(r"[\\{}]")
 _HTML_TAG = re.compile(
@@ -63,9 +63,34 @@ _REPEATED_COMMAS = re.compile(r",[,;]++|,(?=\.(?!\.))")
 _HAS_WORD = re.compile(r"\w")
 
 _END_MATTER = frozenset(
-    "see also,references,external links,further reading,notes,footnotes,citations,sources,bibliography,"
-    "notes and references,weblinks,einzelnachweise,siehe auch,literatur,liens externes,voir aussi,notes et références,"
-    "enlaces externos,referencias,véase también,примечания,ссылки,см. также,източници,външни препратки,вижте също".split(",")
+    [
+        "see also",
+        "references",
+        "external links",
+        "further reading",
+        "notes",
+        "footnotes",
+        "citations",
+        "sources",
+        "bibliography",
+        "notes and references",
+        "weblinks",
+        "einzelnachweise",
+        "siehe auch",
+        "literatur",
+        "liens externes",
+        "voir aussi",
+        "notes et références",
+        "enlaces externos",
+        "referencias",
+        "véase también",
+        "примечания",
+        "ссылки",
+        "см. также",
+        "източници",
+        "външни препратки",
+        "вижте също",
+    ]
 )
 
 
@@ -174,5 +199,7 @@ def _tidy(text: str) -> str:
         text = _EMPTY_BRACKETS.sub("", text)
     *before_gaps, rest = _TRAILING_GAP.split(_LEADING_GAP.sub("(", text))
     text = ")".join([*(piece.rstrip(" ,;:") for piece in before_gaps), rest])
-    text = _REPEATED_COMMAS.sub(lambda match: match[0][-1] if len(match[0]) > 1 else "", _SPACE_BEFORE_STOP.sub("", text))
+    text = _REPEATED_COMMAS.sub(
+        lambda match: match[0][-1] if len(match[0]) > 1 else "", _SPACE_BEFORE_STOP.sub("", text)
+    )
     return text.replace("\n ", "\n").replace(" \n", "\n").strip()

@@ -3,10 +3,8 @@
 import functools
 import itertools
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -19,6 +17,7 @@ from numpy.typing import NDArray
 
 from tenfold.errors import UserError
 from tenfold.pipeline.corpus.reader import Document, Record, read_document
+from tenfold.pipeline.interrupts import exit_with_parent
 from tenfold.pipeline.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
@@ -45,14 +44,7 @@ def tokenize_chunk(path: Path, fingerprint: str, chunk: list[Record]) -> list[tu
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent handles it
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def exit_with_parent() -> None:
-        multiprocessing.connection.wait([parent.sentinel])
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    exit_with_parent()
 
 
 def map_chunks(

@@ -15,7 +15,8 @@ _NAMES = {
     ),
     "answer": (
         "answer answers",
-        "a response completion output reply target answertext antwort respuesta resposta réponse risposta antwoord ответ",
+        "a response completion output reply target answertext antwort respuesta resposta réponse risposta "
+        "antwoord ответ",
     ),
     "context": ("context contexts", "passage paragraph kontext contexto contexte contesto контекст"),
 }

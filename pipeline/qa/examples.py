@@ -84,7 +84,7 @@ def split_held_out(examples: list[Example], fraction: float) -> tuple[list[Examp
     The choice follows from the text alone, so runs with different seeds are scored on the same questions.
     """
     by_context = len({example.context for example in examples}) >= 10
-    keys = [storage.digest(by_context and example.context or example.question.lower()) for example in examples]
+    keys = [storage.digest((by_context and example.context) or example.question.lower()) for example in examples]
     sizes, wanted = Counter(keys), min(_MAX_HELD_OUT, fraction * len(examples))
     held: set[str] = set()
     for key in sorted(sizes)[:-1]:  # something is always left to train on

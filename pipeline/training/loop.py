@@ -130,7 +130,9 @@ class _Sitting:
         )
         if result.last_step == 0:
             self._validate()
-        with progress_bar(desc=self.lineage.stage, total=result.total_steps, initial=result.last_step) as bar:
+        with progress_bar(
+            desc=self.lineage.stage, total=result.total_steps, initial=result.last_step, unit="step"
+        ) as bar:
             while result.last_step < result.total_steps and not result.stopped_by:
                 rate = self._step()
                 step = result.last_step
@@ -183,7 +185,8 @@ class _Sitting:
         seconds = statistics.median(result.step_seconds)
         hours = seconds * (result.total_steps - result.first_step + 1) / 3600
         minutes = f" ({60 * hours:.1f} minutes)" if hours < 1 else ""
-        say(f"Expect about {hours:,.2f} hours{minutes}, at {statistics.mean(result.step_tokens) / seconds:,.0f} tokens/s.")
+        rate = statistics.mean(result.step_tokens) / seconds
+        say(f"Expect about {hours:,.2f} hours{minutes}, at {rate:,.0f} tokens/s.")
 
     def _validate(self) -> float | None:
         batches = self.fitted.batches(self.job.data.validation_rows(self.job.train.eval_steps))

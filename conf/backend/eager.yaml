@@ -1,0 +1,3 @@
+name: eager
+attention: auto # flash, cudnn, efficient or written_out
+fused_optimizer: true

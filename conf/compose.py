@@ -1,0 +1,120 @@
+"""Composing the command line with Hydra into one `Settings` for each cell."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tenfold.conf.arguments import GROUPS, Arguments, group_options
+from tenfold.conf.schema import default_sections, to_settings, unknown_key
+from tenfold.errors import UserError, require, require_choice
+from tenfold.experiments.settings import Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: list[Settings]
+    sweep: bool
+    shown: str  # the first cell's keys, as YAML
+
+
+def make_plan(arguments: Arguments) -> Plan:
+    ConfigStore.instance().store("schema", default_sections())
+    try:
+        with initialize_config_module("tenfold.conf", version_base="1.3"):
+            return _plan(arguments)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        cause = " ".join(str(error).strip().splitlines()[:2])
+        raise UserError(f"The settings cannot be composed: {cause} See --help for the form.") from None
+
+
+def _plan(arguments: Arguments) -> Plan:
+    given = [_parse(text) for text in arguments.overrides]
+    keys = {override.key_or_group for override in given}
+    for override in given:
+        require(
+            arguments.multirun or not override.is_sweep_override() or "experiment" in keys,
+            f"{override.input_line} has several values. Add -m to sweep over them.",
+        )
+    # An experiment's file may name values to sweep over; the command line has the last word.
+    chosen = [_spellings(override)[0] for override in given if override.key_or_group == "experiment"]
+    swept = _compose(chosen, arguments.config_dir).hydra.sweeper.params or {}
+    overrides = [*(_parse(f"{key}={values}") for key, values in swept.items() if key not in keys), *given]
+    cells, trees = [], []
+    for combination in itertools.product(*map(_spellings, overrides)):
+        config = _compose(list(combination), arguments.config_dir)
+        composed = cast(
+            dict[str, Any], OmegaConf.to_container(OmegaConf.masked_copy(config, _own_keys(config)), resolve=True)
+        )
+        chose_model = any(key.partition(".")[0] == "model" for key in keys)
+        chose_model |= composed.get("model") != default_sections()["model"]
+        for texts in itertools.product(*arguments.texts.values()):
+            trees.append(_with_texts(composed, dict(zip(arguments.texts, texts, strict=True))))
+            cells.append(to_settings(trees[-1], chose_model))
+    shown = yaml.safe_dump(trees[0], sort_keys=False, allow_unicode=True)
+    return Plan(cells, arguments.multirun or bool(swept) or len(cells) > 1, shown)
+
+
+def _parse(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException:
+        raise UserError(f"Hydra cannot read {text}. Check it, or put its value in quotes: KEY='\"VALUE\"'.") from None
+
+
+def _spellings(override: Override) -> list[str]:
+    if override.is_sweep_override():
+        return [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+    return [str(override.input_line)]
+
+
+def _own_keys(config: DictConfig) -> list[str]:
+    return [str(key) for key in config if key != "hydra"]
+
+
+def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
+    """Groups first and then keys, so that a mistake in either can be named."""
+    extra = [f"hydra.searchpath=['file://{Path(config_dir).expanduser().resolve()}']"] if config_dir else []
+    groups = []
+    for text in overrides:
+        key, _, value = text.lstrip("+").partition("=")
+        if key in GROUPS:
+            require_choice(key, value.strip("'\""), group_options(key, config_dir))
+            groups.append(f"{key}={value}")
+    config = compose("config", extra + groups, return_hydra_config=True)
+    if not (values := [text for text in overrides if text.lstrip("+").partition("=")[0] not in GROUPS]):
+        return config
+    known = list(_dotted_keys(OmegaConf.to_container(OmegaConf.masked_copy(config, _own_keys(config)))))
+    for text in values:
+        key = text.lstrip("+~").partition("=")[0]
+        if key not in known and not key.startswith("hydra"):
+            if key.startswith("backend."):
+                options = ", ".join(name for name in known if name.startswith("backend.") and name != "backend.name")
+                raise UserError(f"backend={config.backend.name} has no key {key}. Its keys: {options or 'none'}.")
+            raise unknown_key(key, known)
+    return compose("config", extra + groups + [text.lstrip("+") for text in values], return_hydra_config=True)
+
+
+def _dotted_keys(tree: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from _dotted_keys(value, f"{prefix}{key}.")
+
+
+def _with_texts(tree: dict[str, Any], texts: dict[str, str | None]) -> dict[str, Any]:
+    tree = dict(tree)
+    for key, text in texts.items():
+        section, _, name = key.rpartition(".")
+        tree |= {section: {**tree[section], name: text}} if section else {name: text}
+    return tree

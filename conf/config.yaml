@@ -1,0 +1,21 @@
+# `tenfold --cfg job` prints every key with its value. docs/configuration.md explains them.
+defaults:
+  - schema # the defaults of model, data, train, optimizer, sft, infer and gate, from their dataclasses
+  - _self_
+  - stage: all
+  - backend: eager
+  - model: tiny
+  - data: default
+  - experiment: null
+
+device: auto # cpu, cuda or cuda:N; a Radeon is cuda too
+precision: auto # fp32, bf16 or fp16
+memory_gib: null # a cap, to leave room for other programs
+seed: 0
+
+workdir: runs # all that one model's stages hand to each other
+results_dir: results
+run: null # a training run's name
+checkpoint: null # latest, best or a path
+comparison: null # a name shared by records that were measured side by side
+variant: null # a label for the record

@@ -1,0 +1,74 @@
+"""The typed schema: Hydra's tree of keys, and the dataclasses that it must fit."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import ValidationError
+
+from tenfold.backends import backend_module
+from tenfold.backends.update import OptimizerConfig
+from tenfold.errors import UserError, require
+from tenfold.experiments.settings import GateConfig, Settings
+from tenfold.model.config import ModelConfig
+from tenfold.pipeline.data import DataConfig
+from tenfold.pipeline.infer import InferConfig
+from tenfold.pipeline.sft import SftConfig
+from tenfold.pipeline.training.config import TrainConfig
+
+SECTIONS: dict[str, Any] = {
+    "model": ModelConfig,
+    "data": DataConfig,
+    "train": TrainConfig,
+    "optimizer": OptimizerConfig,
+    "sft": SftConfig,
+    "infer": InferConfig,
+    "gate": GateConfig,
+}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def default_sections() -> dict[str, dict[str, Any]]:
+    return {name: asdict(section()) for name, section in SECTIONS.items()}
+
+
+def unknown_key(key: str, known: Collection[str]) -> UserError:
+    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    close = same_name or difflib.get_close_matches(key, known, n=1)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "`--cfg job` lists the keys."
+    return UserError(f"There is no key {key}. {hint}")
+
+
+def _checked(kind: Any, values: Any, prefix: str) -> dict[str, Any]:
+    """The values, converted to the types of the dataclass's fields."""
+    require(isinstance(values, Mapping), f"{prefix.rstrip('.')} is a group of keys. Set one of them, as {prefix}KEY=…")
+    schema, types = OmegaConf.structured(kind), {field.name: field.type for field in fields(kind)}
+    OmegaConf.set_readonly(schema, False)
+    checked = {}
+    for name, value in values.items():
+        if name not in types:
+            raise unknown_key(f"{prefix}{name}", [prefix + other for other in types])
+        base = getattr(types[name], "__args__", [types[name]])[0]
+        if base is int and isinstance(value, float) and value.is_integer():
+            value = int(value)  # 1e9
+        try:
+            if base is not str or not isinstance(value, str):  # OmegaConf would expand a ${...} in a user's text
+                schema[name] = value
+                value = schema[name]
+        except ValidationError:
+            raise UserError(f"{prefix}{name}={value} is not valid. It must be {_KINDS.get(base, base)}.") from None
+        checked[name] = value
+    return checked
+
+
+def to_settings(tree: dict[str, Any], model_was_chosen: bool) -> Settings:
+    tree = dict(tree)
+    sections = {name: kind(**_checked(kind, tree.pop(name, {}), f"{name}.")) for name, kind in SECTIONS.items()}
+    sections["model"] = sections["model"] if model_was_chosen else None
+    options = dict(tree.pop("backend", {}))
+    backend = str(options.pop("name", None))
+    kind = backend_module(backend).Options
+    options = asdict(kind(**_checked(kind, options, "backend.")))
+    return Settings(backend=backend, backend_options=options, **sections, **_checked(Settings, tree, ""))

@@ -1,0 +1,151 @@
+"""One stage on one backend: the backend it gets, the gate it passes, and the record it fills."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tenfold.backends import create_backend
+from tenfold.backends.device import GIB, open_device
+from tenfold.backends.interface import Backend, Work
+from tenfold.console import say
+from tenfold.errors import UserError
+from tenfold.experiments.gate import run_gate
+from tenfold.experiments.gate.memo import GateMemo
+from tenfold.experiments.records import Record
+from tenfold.experiments.settings import Settings
+from tenfold.experiments.timing import median_rate
+from tenfold.model.config import ModelConfig
+from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.pipeline.interrupts import StoppedError
+from tenfold.pipeline.training.loop import Job, TrainResult, train
+from tenfold.pipeline.workdir import RunFolder, announce, find_checkpoint, run_folder
+
+RAW_SAMPLES = 2000  # a run of days has too many steps to keep in a record; TensorBoard has them all
+
+
+class GateFailedError(UserError):
+    """The backend's results are wrong."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a stage fits into a sweep or a chain of stages."""
+
+    folder: Path | None = None  # train here, apart from the workdir's own runs
+    source: Path | None = None  # the checkpoint to take when the key is unset
+    unattended: bool = False  # with no prompt given, use a stock one and leave standard input alone
+
+
+@dataclass
+class Cell:
+    """The record is filled as the work goes, so that a failure still leaves what was known."""
+
+    settings: Settings
+    placement: Placement
+    record: Record
+
+    @property
+    def workdir(self) -> Path:
+        return Path(self.settings.workdir).expanduser()
+
+    @cached_property
+    def backend(self) -> Backend:
+        settings = self.settings
+        device = open_device(settings.device, settings.memory_gib)
+        self.record.device = device.name
+        backend = create_backend(settings.backend, device, settings.precision, **settings.backend_options)
+        self.record.precision = backend.precision
+        return backend
+
+    @property
+    def run(self) -> RunFolder:
+        folder = self.placement.folder
+        return RunFolder(folder) if folder else run_folder(self.workdir, self.settings.stage, self.settings.run)
+
+    def checkpoint(self, stages: tuple[str, ...], run: str | None = None) -> Checkpoint:
+        asked = self.settings.checkpoint or (self.placement.source and str(self.placement.source))
+        checkpoint = find_checkpoint(self.workdir, asked, stages, run)
+        announce(checkpoint, self.settings.model, self.settings.data.tokenizer)
+        return checkpoint
+
+    def note_model(self, config: ModelConfig) -> None:
+        self.record.model, self.record.context = config.name, config.context
+        self.record.config["model"] = asdict(config)
+
+    def note_peak(self) -> None:
+        self.record.peak_gib = self.backend.device.peak_bytes() / GIB
+
+    def gate(self, config: ModelConfig, work: Work) -> None:
+        """stage=verify always runs it. Other stages take an earlier pass, the full one if there was one."""
+        settings, record, verifying = self.settings, self.record, self.settings.stage == "verify"
+        self.backend.check(work)
+        record.provider = record.provider or self.backend.provider(config, work)
+        if not (verifying or settings.gate.enabled):
+            return
+        quick = not verifying if settings.gate.quick is None else settings.gate.quick
+        checkpointing = settings.train.activation_checkpointing and work == "train"
+        options = settings.backend_options | {"checkpointing": checkpointing}
+        memo = GateMemo.locate(self.workdir, self.backend, config, work, options)
+        result = None if verifying else memo.recall()
+        if result is None or (result.scope == "quick" and not quick):
+            say(f"Checking {self.backend.name} in {self.backend.precision} against fp64 ({work}).")
+            result = run_gate(
+                self.backend, config, work, quick=quick, seed=settings.seed, activation_checkpointing=checkpointing
+            )
+            memo.remember(result)
+        record.gate_results.append(asdict(result))
+        record.gate, record.gate_scope = "pass" if result.passed else "fail", result.scope
+        if verifying or not result.passed:
+            say(result.table())
+        if not result.passed:
+            failed = ", ".join(check.name for check in result.checks if not check.passed)
+            raise GateFailedError(
+                f"{self.backend.name} fails the gate in {self.backend.precision} on {self.backend.device.name} "
+                f"({failed}). Try another backend or precision; gate.enabled=false runs it unchecked."
+            )
+
+    def train(self, job: Job, before_start: Callable[[], None] = lambda: None) -> TrainResult:
+        def start() -> None:
+            before_start()
+            self.gate(job.model, "train")
+            self.backend.device.reset_peak()
+
+        self.note_model(job.model)
+        self.record.tokens_per_step = job.data.tokens_per_step
+        result = train(job, self.backend, start)
+        self.record.metrics |= {"checkpoint": str(result.checkpoint), "last_step": result.last_step}
+        if not result.losses:
+            self.record.reason = "The run had already finished."
+            return result
+        self._note_training(job, result)
+        if result.signal:
+            raise StoppedError(result.signal)
+        return result
+
+    def _note_training(self, job: Job, result: TrainResult) -> None:
+        record, rate = self.record, median_rate(result.step_tokens, result.step_seconds)
+        assert rate is not None
+        self.note_peak()
+        record.set_rate(rate)
+        record.first_step = result.first_step
+        record.reason = f"Stopped by a {result.stopped_by}, and saved." if result.stopped_by else ""
+        record.metrics |= {
+            "data": job.lineage.data_name,
+            "total_steps": result.total_steps,
+            "lr": job.train.lr or job.default_lr,
+            "micro_batches": result.micro_shapes,
+            "startup_seconds": result.startup_seconds,
+            "padding_share": 1 - sum(result.step_tokens) / result.padded_tokens,
+            "validation_loss": result.validation[-1][1] if result.validation else None,
+        }
+        if job.lineage.stage == "pretrain":  # the formula assumes full-length sequences
+            record.metrics["tflops"] = rate.median * job.model.flops_per_token() / 1e12
+        stride = -(-len(result.losses) // RAW_SAMPLES)
+        record.raw = {
+            "stride": stride,
+            "step_seconds": [round(seconds, 6) for seconds in result.step_seconds[::stride]],
+            "step_tokens": result.step_tokens[::stride],
+            "losses": [round(loss, 5) for loss in result.losses[::stride]],
+            "validation": result.validation,
+        }

@@ -1,0 +1,55 @@
+"""Which code and libraries made a measurement."""
+
+import functools
+import hashlib
+import json
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import tenfold
+
+_ROOT = Path(tenfold.__file__).resolve().parent
+_SOURCE_FOLDERS = ("model", "backends", "pipeline", "experiments")
+
+
+@functools.cache
+def source_fingerprint() -> str:
+    digest = hashlib.sha256()
+    for folder in _SOURCE_FOLDERS:
+        for path in sorted((_ROOT / folder).rglob("*.py")):
+            digest.update(path.relative_to(_ROOT).as_posix().encode() + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def commit() -> str:
+    """From the checkout, from pip's note of a git URL, or from TENFOLD_COMMIT for a copy that has neither."""
+    with suppress(OSError, subprocess.CalledProcessError):
+        if (_ROOT / ".git").exists():
+            changed = _git("status", "--porcelain", "--", *_SOURCE_FOLDERS, "conf")
+            return _git("rev-parse", "--short=12", "HEAD") + ("-dirty" if changed else "")
+    with suppress(metadata.PackageNotFoundError, KeyError):
+        return json.loads(metadata.distribution("tenfold").read_text("direct_url.json") or "{}")["vcs_info"][
+            "commit_id"
+        ][:12]
+    return os.environ.get("TENFOLD_COMMIT", "unknown")
+
+
+def _git(*arguments: str) -> str:
+    return subprocess.run(["git", "-C", _ROOT, *arguments], capture_output=True, text=True, check=True).stdout.strip()
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"tenfold": tenfold.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found |= {name: value for name, value in (("cuda", torch.version.cuda), ("rocm", torch.version.hip)) if value}
+    for package in ("triton", "tokenizers", "numpy"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

@@ -1,0 +1,90 @@
+"""Running one cell in this process, and turning however it ends into a record and an exit status."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from tenfold.backends import backend_module
+from tenfold.backends.device import is_out_of_memory
+from tenfold.console import say
+from tenfold.errors import UnavailableError, UnsupportedError, UserError, describe_os_error
+from tenfold.experiments import provenance
+from tenfold.experiments.cell import Cell, GateFailedError, Placement
+from tenfold.experiments.records import Record, new_id
+from tenfold.experiments.settings import Settings
+from tenfold.experiments.stages import RUNNERS
+from tenfold.experiments.summary import write_summary
+from tenfold.pipeline.interrupts import StoppedError
+
+_STATUSES = {GateFailedError: "incorrect", UnsupportedError: "unsupported", UnavailableError: "unavailable"}
+_OUT_OF_MEMORY = (
+    "Out of memory. Saved checkpoints are intact. Close other programs or raise memory_gib, then run the same command; "
+    "in training, a lower train.micro_batch or train.activation_checkpointing=true needs less."
+)
+
+
+class Outcome(NamedTuple):
+    record: Record
+    exit_status: int  # 0; 1 if the gate failed; 2 for a user's error; 128 + a signal's number
+
+
+def start_record(settings: Settings) -> Record:
+    record_id, config = new_id(), asdict(settings)
+    config["infer"]["prompt"] = None if settings.infer.prompt is None else "(not kept)"  # records get shared
+    record = Record(record_id, settings.comparison or record_id, settings.stage, config=config)
+    record.commit, record.source = provenance.commit(), provenance.source_fingerprint()
+    record.versions = provenance.versions()
+    if settings.stage != "prepare":  # which no backend affects
+        defaults = asdict(backend_module(settings.backend).Options())
+        changed = [f"{key}={value}" for key, value in settings.backend_options.items() if value != defaults.get(key)]
+        record.backend, record.variant = settings.backend, settings.variant or " ".join(changed)
+        record.model = settings.model.name if settings.model else ""
+    return record
+
+
+def results_dir(settings: Settings) -> Path:
+    return Path(settings.results_dir).expanduser()
+
+
+def run_cell(settings: Settings, placement: Placement | None = None, record: Record | None = None) -> Outcome:
+    """A user's error is printed and recorded, not raised. A bug is recorded and raised."""
+    record = record or start_record(settings)
+    (results_dir(settings) / "records").mkdir(parents=True, exist_ok=True)  # fail now, and not after days
+    exit_status = 0
+    try:
+        RUNNERS[settings.stage](Cell(settings, placement or Placement(), record))
+    except KeyboardInterrupt as stop:
+        exit_status = stop.exit_status if isinstance(stop, StoppedError) else 130
+        if record.first_step is None:
+            record.status, record.reason = "failed", "Interrupted."
+            say("Interrupted. What was finished is kept, and the same command goes on from there.")
+    except BrokenPipeError:
+        record.reason = "Standard output was closed."
+        raise
+    except Exception as error:
+        record.status, record.reason = _STATUSES.get(type(error), "failed"), _explain(error)
+        if not record.reason:
+            record.reason = repr(error)[:2000]
+            raise
+        say(f"Error: {record.reason}")
+        exit_status = 1 if record.status == "incorrect" else 2
+    finally:
+        save(record, settings)
+    return Outcome(record, exit_status)
+
+
+def _explain(error: Exception) -> str:
+    """Empty if it is not something that a user can put right."""
+    if isinstance(error, UserError):
+        return str(error)
+    if is_out_of_memory(error):
+        return _OUT_OF_MEMORY
+    return describe_os_error(error) if isinstance(error, OSError) else ""
+
+
+def save(record: Record, settings: Settings) -> None:
+    try:
+        record.save(results_dir(settings))
+        write_summary(results_dir(settings))
+    except OSError as error:  # it must not hide how the run itself ended
+        say(f"The record or summary could not be written: {describe_os_error(error)}")

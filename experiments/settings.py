@@ -1,0 +1,56 @@
+"""Everything that decides one run. `conf/` fills it from the command line; a script can build it directly."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tenfold.backends.update import OptimizerConfig
+from tenfold.errors import require, require_choice, require_positive
+from tenfold.model.config import PRESETS, ModelConfig
+from tenfold.pipeline.data import DataConfig
+from tenfold.pipeline.infer import InferConfig
+from tenfold.pipeline.sft import SftConfig
+from tenfold.pipeline.training.config import TrainConfig
+
+STAGES = ("all", "prepare", "verify", "pretrain", "sft", "infer", "report")  # a sweep runs them in this order
+
+
+@dataclass(frozen=True)
+class GateConfig:
+    enabled: bool = True  # gate the backend before pretrain, sft and infer
+    quick: bool | None = None  # unset: the whole model in stage=verify, two layers before other stages
+
+
+@dataclass(frozen=True)
+class Settings:
+    stage: str = "all"
+    backend: str = "eager"
+    backend_options: dict[str, Any] = field(default_factory=dict)
+    device: str = "auto"
+    precision: str = "auto"
+    memory_gib: float | None = None
+    seed: int = 0
+
+    workdir: str = "runs"
+    results_dir: str = "results"
+    run: str | None = None
+    checkpoint: str | None = None
+    comparison: str | None = None
+    variant: str | None = None
+
+    model: ModelConfig | None = None  # unset: the checkpoint's, or else tiny
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    sft: SftConfig = field(default_factory=SftConfig)
+    infer: InferConfig = field(default_factory=InferConfig)
+    gate: GateConfig = field(default_factory=GateConfig)
+
+    def __post_init__(self) -> None:
+        require_choice("stage", self.stage, STAGES)
+        require_positive("", self, "memory_gib")
+        require(0 <= self.seed < 2**32, f"seed={self.seed} is out of range. Use 0 to 4294967295.")
+        require(bool(self.workdir and self.results_dir), "workdir and results_dir must each name a folder.")
+
+    @property
+    def new_model(self) -> ModelConfig:
+        return self.model or PRESETS["tiny"]

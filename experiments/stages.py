@@ -1,0 +1,126 @@
+"""Each stage as an experiment: find its inputs, run it in a cell, and note what it measured."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from tenfold.backends.device import open_device
+from tenfold.console import say
+from tenfold.experiments.cell import RAW_SAMPLES, Cell
+from tenfold.experiments.timing import median_rate
+from tenfold.model.config import ModelConfig
+from tenfold.pipeline import infer, prepare, sft
+from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.pipeline.pretrain import pretraining_job
+from tenfold.pipeline.qa.reading import find_examples, held_examples_path
+from tenfold.pipeline.workdir import announce, run_folder
+
+_STOCK_QUESTION, _STOCK_OPENING = "What is the capital of Velmora?", "The history of"
+
+
+def run_prepare(cell: Cell) -> None:
+    result, record = prepare.prepare(cell.settings.data, cell.workdir), cell.record
+    manifest = result.tokens.manifest
+    say(prepare.describe(result.tokens))
+    record.device = open_device("cpu").name
+    record.tokens_per_s = result.new_tokens / result.seconds if result.new_tokens else None
+    record.metrics = {
+        "data": manifest.source,
+        "seconds": result.seconds,
+        "documents": manifest.documents,
+        "skipped": manifest.skipped,
+        "train_tokens": manifest.tokens("train"),
+        "validation_tokens": manifest.tokens("validation"),
+        "vocab_size": result.tokens.tokenizer.size,
+    }
+
+
+def run_verify(cell: Cell) -> None:
+    config = cell.checkpoint(("pretrain", "sft")).model if cell.settings.checkpoint else cell.settings.new_model
+    cell.note_model(config)
+    cell.backend.device.reset_peak()
+    cell.gate(config, "train")
+    cell.gate(config, "decode")
+    cell.note_peak()
+    say(f"{cell.backend.name} passes the gate in {cell.backend.precision} on {cell.backend.device.name}.")
+
+
+def run_pretrain(cell: Cell) -> None:
+    settings, data = cell.settings, cell.settings.data
+    cell.backend.check("train")  # before hours of preparing
+    start: ModelConfig | Checkpoint = settings.new_model
+    if settings.checkpoint in ("latest", "best") and (own := cell.run.latest()):
+        start = own.model  # the run resumes; what was latest when it began no longer is
+    elif settings.checkpoint:
+        start = cell.checkpoint(("pretrain",))
+        data = replace(data, tokenizer=data.tokenizer or str(start.folder))
+    tokens = prepare.prepare(data, cell.workdir).tokens
+    say(prepare.describe(tokens))
+    cell.train(pretraining_job(cell.run, start, tokens, settings.train, settings.optimizer, settings.seed))
+
+
+def run_sft(cell: Cell) -> None:
+    settings, record = cell.settings, cell.record
+    cell.backend.check("train")
+    examples = find_examples(settings.data, cell.workdir)
+    # A run that has begun goes on from itself, even if pretraining has moved on since.
+    own = cell.run.latest() if settings.checkpoint in (None, "latest", "best") else None
+    if own:
+        announce(own, settings.model, settings.data.tokenizer)
+    namesake = settings.run if settings.run and run_folder(cell.workdir, "pretrain", settings.run).latest() else None
+    base = own or cell.checkpoint(("pretrain",), namesake)
+    tuning = sft.fine_tuning(cell.run, base, examples, settings.sft, settings.train, settings.optimizer, settings.seed)
+    record.metrics["skipped"] = tuning.skipped
+    result = cell.train(tuning.job, before_start=lambda: examples.save(held_examples_path(cell.workdir)))
+    if result.stopped_by or result.checkpoint is None:
+        return
+    tuned = Checkpoint.open(result.checkpoint)
+    if tuning.held_out and settings.sft.scored_examples:
+        cell.gate(tuned.model, "decode")
+    if scores := sft.score(cell.backend, tuned, tuning.held_out, settings.sft):
+        record.metrics |= {"scored_examples": scores.examples, "exact_match": scores.exact_match, "f1": scores.f1}
+        loss = tuned.progress.validation_loss
+        say(
+            f"Held out: loss {'unmeasured' if loss is None else f'{loss:.4f}'}; exact match {scores.exact_match:.1%} "
+            f"and F1 {scores.f1:.1%} on {scores.examples} questions."
+        )
+
+
+def run_infer(cell: Cell) -> None:
+    settings, record, config = cell.settings, cell.record, cell.settings.infer
+    checkpoint = cell.checkpoint(("pretrain", "sft"), settings.run)
+    cell.note_model(checkpoint.model)
+    responder = infer.Responder(cell.backend, checkpoint, config, settings.seed)
+    if cell.placement.unattended and config.prompt is None and config.prompt_file is None:
+        config = replace(config, prompt=_STOCK_QUESTION if responder.template else _STOCK_OPENING)
+        say(f"Prompt: {config.prompt}")
+    if (prompt := infer.given_prompt(config)) is not None:
+        responder.encode(prompt)  # refuse a bad prompt before the gate and the compiler take their time
+    cell.gate(checkpoint.model, "decode")
+    cell.backend.device.reset_peak()
+    replies = responder.chat(sys.stdout) if prompt is None else [responder.reply(prompt, sys.stdout)]
+    cell.note_peak()
+    seconds = [time for reply in replies for time in reply.token_seconds[1:]]
+    record.set_rate(median_rate([1] * len(seconds), seconds))
+    record.tokens_per_step = 1
+    record.metrics = {
+        "checkpoint": str(checkpoint.folder),
+        "startup_seconds": responder.startup_seconds,
+        "prompt_tokens": sum(reply.prompt_tokens for reply in replies),
+        "new_tokens": sum(len(reply.token_seconds) for reply in replies),
+    }
+    record.raw = {
+        "first_token_seconds": [time for reply in replies for time in reply.token_seconds[:1]],
+        "token_seconds": [round(time, 7) for time in seconds[:RAW_SAMPLES]],
+    }
+    if record.tokens_per_s:
+        say(f"{record.metrics['new_tokens']:,} tokens, at {record.tokens_per_s:,.0f} tokens/s.")
+
+
+RUNNERS: dict[str, Callable[[Cell], None]] = {
+    "prepare": run_prepare,
+    "verify": run_verify,
+    "pretrain": run_pretrain,
+    "sft": run_sft,
+    "infer": run_infer,
+}

@@ -1,0 +1,92 @@
+"""Tables derived from records: `summary.csv`, and the comparison that a sweep prints."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from tenfold import storage
+from tenfold.experiments.records import Record, load_records
+
+_FIELDS = [
+    "id",
+    "comparison",
+    "commit",
+    "device",
+    "world_size",
+    "model",
+    "stage",
+    "backend",
+    "variant",
+    "precision",
+    "context",
+    "tokens_per_step",
+    "first_step",
+    "tokens_per_s",
+    "tokens_per_s_low",
+    "tokens_per_s_high",
+    "peak_gib",
+    "gate",
+    "gate_scope",
+    "status",
+    "provider",
+    "reason",
+]
+_METRICS = ("startup_seconds", "tflops", "validation_loss", "exact_match", "f1")
+_WHOLE_NUMBERS = ("world_size", "context", "tokens_per_step", "first_step")
+_SAME_WORK = ["comparison", "device", "world_size", "stage", "architecture", "tokens_per_step"]
+
+
+def summary_table(records: Sequence[Record]) -> pd.DataFrame:
+    rows = [
+        {name: getattr(record, name) for name in _FIELDS}
+        | {name: record.metrics.get(name) for name in _METRICS}
+        | {"architecture": storage.digest(record.config.get("model"))}
+        for record in records
+    ]
+    table = pd.DataFrame(rows, columns=[*_FIELDS, *_METRICS, "architecture"])
+    for name in ("tokens_per_s", "tokens_per_s_low", "tokens_per_s_high", "peak_gib", *_METRICS):
+        table[name] = pd.to_numeric(table[name], errors="coerce")
+    table = table.astype(dict.fromkeys(_WHOLE_NUMBERS, "Int64"))
+    # A speed counts only where the result is right.
+    counted = table.tokens_per_s.where((table.status == "ok") & (table.gate == "pass"))
+
+    def ratio_to(baseline: "pd.Series[bool]", keys: list[str]) -> "pd.Series[float]":
+        speeds = counted.where(baseline & (table.variant == ""))
+        return counted / speeds.groupby([table[key] for key in keys], dropna=False).transform("median")
+
+    table["vs_naive"] = ratio_to((table.backend == "naive") & (table.precision == "fp32"), _SAME_WORK)
+    table["vs_eager"] = ratio_to(table.backend == "eager", [*_SAME_WORK, "precision"])
+    return table.drop(columns="architecture")
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def summary_csv(records: Sequence[Record]) -> str:
+    table = summary_table(records)
+    for name in table.select_dtypes(exclude="number"):
+        table[name] = table[name].map(_as_text)
+    return table.to_csv(index=False, float_format="%.7g", lineterminator="\n")
+
+
+def write_summary(results_dir: Path) -> Path:
+    path = results_dir / "summary.csv"
+    with storage.locked(results_dir, busy_fix=None):  # or two runs that end together could each miss the other
+        storage.write_text(path, summary_csv(load_records(results_dir)))
+    return path
+
+
+def comparison_text(records: Sequence[Record]) -> str:
+    table = summary_table(records)
+    shown = table[["stage", "model", "backend", "variant", "precision", "gate", "status"]].copy()
+    for name, pattern in (("tokens_per_s", "{:,.0f}"), ("vs_naive", "{:.2f}x"), ("vs_eager", "{:.2f}x")):
+        shown[name] = ["" if pd.isna(value) else pattern.format(value) for value in table[name]]
+    shown["peak_gib"] = ["" if pd.isna(value) else f"{value:.1f}" for value in table.peak_gib]
+    lines = []
+    for device, rows in shown.groupby(table.device, sort=False):
+        lines += [f"On {device}:" if device else "Not started:", rows.loc[:, (rows != "").any()].to_string(index=False)]
+    lines += [f"{r.stage} on {r.backend}: {r.status}. {r.reason}" for r in records if r.status != "ok"]
+    return "\n".join(lines)
