@@ -8,11 +8,11 @@ import torch
 Program = Callable[[], None]
 
 
-def capture(programs: Sequence[Program]) -> list[Program]:
+def capture(programs: Sequence[Program], after_rehearsal: Program = lambda: None) -> list[Program]:
     """Each program must read and write only tensors that outlive it, and never read a value back to the host.
 
-    The graphs share one memory pool, so put the hungriest first. Each program runs once for real, to compile and to
-    let libraries set up; the caller makes that harmless.
+    The graphs share one memory pool, so put the hungriest first. Each program is rehearsed once for real, to compile
+    and to let libraries set up; the caller makes that harmless.
     """
     stream = _side_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
@@ -20,6 +20,7 @@ def capture(programs: Sequence[Program]) -> list[Program]:
         for program in programs:
             program()
     torch.cuda.current_stream().wait_stream(stream)
+    after_rehearsal()
     pool = torch.cuda.graph_pool_handle()
     replays: list[Program] = []
     for program in programs:

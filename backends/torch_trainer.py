@@ -24,7 +24,7 @@ class StepStyle:
 
 
 class TorchTrainer:
-    """A step is three programs over fixed buffers: accumulate a micro-batch, score one, and update.
+    """A step is a few programs over fixed buffers: start the gradient, add a micro-batch to it, and update.
 
     One graph for each, replayed as often as the step needs, serves any amount of accumulation. Everything that
     changes between steps enters through a buffer, so a graph bakes nothing in.
@@ -43,18 +43,18 @@ class TorchTrainer:
         shapes = sorted(set(spec.shapes), key=lambda shape: shape.rows * shape.length, reverse=True)
         # (2, rows, length): inputs and targets, which travel to the device together.
         self.buffers = {shape: torch.zeros(2, *shape, dtype=torch.long, device=device.torch) for shape in shapes}
+        self.largest = shapes[0]
+        # `_start` comes first: its graph allocates the gradients that the others then use.
         programs = [partial(program, shape) for program in (self._accumulate, self._score) for shape in shapes]
-        *ready, self.update = self._warm_up([*programs, self._update])
+        self.start, *ready, self.update = self._warm_up([self._start, *programs, self._update])
         self.accumulate = dict(zip(shapes, ready[: len(shapes)], strict=True))
         self.score = dict(zip(shapes, ready[len(shapes) :], strict=True))
 
     def _warm_up(self, programs: list[Program]) -> list[Program]:
         """Compile everything and reach the peak of memory now, while running out still costs nothing."""
         self.loss_scale.fill_(math.nan)  # the update skips a norm that is not finite, so the weights stay as they are
-        for parameter in self.parameters.values():
-            parameter.grad = torch.zeros_like(parameter)
         if self.style.captured:
-            return capture(programs)
+            return capture(programs, after_rehearsal=self.model.zero_grad)
         if self.device.is_gpu or self.style.compiled:
             for program in programs:
                 program()
@@ -67,6 +67,11 @@ class TorchTrainer:
         self.loss_sum.add_(loss.detach())
         return loss
 
+    def _start(self) -> None:
+        """Writing the gradient spares clearing it and reading it back, which is 2% of a step at 314M parameters."""
+        self.model.zero_grad()
+        self._accumulate(self.largest)
+
     def _accumulate(self, shape: Shape) -> None:
         with torch.enable_grad():
             self._loss(shape).backward(self.loss_weight)
@@ -78,26 +83,33 @@ class TorchTrainer:
 
     def _update(self) -> None:
         self.grad_norm.copy_(self.optimizer.update(self.lr, self.loss_scale))
-        if self.style.captured:  # graphs accumulate into fixed addresses
+
+    def _clear_gradients(self) -> None:
+        if self.style.captured:  # graphs add into fixed addresses
             torch._foreach_zero_([p.grad for p in self.parameters.values() if p.grad is not None])
         else:
-            self.model.zero_grad(set_to_none=True)
+            self.model.zero_grad()
 
     def _send(self, source: Tensor, buffer: Tensor) -> None:
         buffer.copy_(source.pin_memory() if self.device.is_gpu else source, non_blocking=True)
 
-    def _run(self, programs: dict[Shape, Program], batches: Sequence[Batch]) -> None:
+    def _run(self, batches: Sequence[Batch], programs: Sequence[Program]) -> None:
         self.loss_sum.zero_()
-        for batch in batches:
+        for batch, program in zip(batches, programs, strict=True):
             self._send(torch.stack(batch), self.buffers[batch.shape])
-            programs[batch.shape]()
+            program()
 
     def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
         targets = max(1, count_targets(batches))
 
         def attempt(scale: float) -> StepResult:
             self._send(torch.tensor([lr, scale, scale / targets]), self.controls)
-            self._run(self.accumulate, batches)
+            programs = [self.accumulate[batch.shape] for batch in batches]
+            if batches[0].shape == self.largest:
+                programs[0] = self.start
+            else:
+                self._clear_gradients()
+            self._run(batches, programs)
             self.update()
             loss_sum, grad_norm = self.results.tolist()
             return StepResult(loss_sum / targets, grad_norm)
@@ -107,7 +119,7 @@ class TorchTrainer:
         return result
 
     def evaluate(self, batches: Sequence[Batch]) -> float:
-        self._run(self.score, batches)
+        self._run(batches, [self.score[batch.shape] for batch in batches])
         return float(self.loss_sum) / max(1, count_targets(batches))
 
     def logits(self, inputs: Tensor) -> Tensor:

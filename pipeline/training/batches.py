@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tenfold.backends.interface import Batch, Shape
 from tenfold.model.operations import IGNORE
 
+_OVERHEAD_TOKENS = 1024  # roughly what one more micro-batch costs: a pass over the weights and gradients
+
 
 class Row(NamedTuple):
     tokens: NDArray[np.int64]  # the inputs are all but the last, and the targets all but the first
@@ -47,9 +49,13 @@ def shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
 
 
 def micro_shape(step: Shape, max_rows: int) -> Shape:
-    """The fewest micro-batches of at most `max_rows`, made as even as they can be."""
-    count = -(-step.rows // max(1, max_rows))
-    return Shape(-(-step.rows // count), step.length)
+    """At most `max_rows`, and down to half of it where that leaves fewer empty rows: 16 by 4, not by 6."""
+    most = min(step.rows, max(1, max_rows))
+
+    def cost(rows: int) -> float:
+        return -(-step.rows // rows) * (rows + _OVERHEAD_TOKENS / step.length)
+
+    return Shape(min(range(most, most // 2, -1), key=cost), step.length)
 
 
 def micro_batches(rows: Sequence[Row], shape: Shape) -> list[Batch]:
