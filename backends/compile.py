@@ -7,8 +7,10 @@ import copy
 import importlib.util
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,9 +63,11 @@ class CompileBackend(EagerBackend):
             raise UnavailableError("backend=compile needs Triton on a GPU. Install the one made for your torch build.")
         variable, usual = ("CC", ("gcc", "clang")) if self.device.is_gpu else ("CXX", ("g++",))
         wanted = (os.environ[variable],) if os.environ.get(variable) else usual
-        if not any(map(shutil.which, wanted)):
+        has_headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
+        if not (has_headers and any(map(shutil.which, wanted))):
+            missing = wanted[0] if has_headers else "Python.h"
             raise UnavailableError(
-                f"backend=compile needs a compiler, and {wanted[0]} was not found. Install one "
+                f"backend=compile builds C++ for Python, and {missing} was not found. Install it "
                 f"(sudo apt install build-essential python3-dev), set {variable}, or use backend=eager."
             )
 

@@ -105,9 +105,12 @@ class Cell:
                 f"({failed}). Try another backend or precision; gate.enabled=false runs it unchecked."
             )
 
-    def train(self, job: Job, before_start: Callable[[], None] = lambda: None) -> TrainResult:
+    def train(self, job: Job, hold_data: Callable[[], None]) -> TrainResult:
+        """`hold_data` makes the job's data the workdir's default, which a refused run or a sweep must not do."""
+
         def start() -> None:
-            before_start()
+            if self.placement.folder is None:
+                hold_data()
             self.gate(job.model, "train")
             self.backend.device.reset_peak()
 

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 def new_id() -> str:
     """Sorts by time."""
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:4]}"
 
 
 @dataclass

@@ -11,6 +11,7 @@ from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
 from tenfold.pipeline import infer, prepare, sft
 from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.pipeline.held_tokens import hold
 from tenfold.pipeline.pretrain import pretraining_job
 from tenfold.pipeline.qa.reading import find_examples, held_examples_path
 from tenfold.pipeline.workdir import announce, run_folder
@@ -54,9 +55,10 @@ def run_pretrain(cell: Cell) -> None:
     elif settings.checkpoint:
         start = cell.checkpoint(("pretrain",))
         data = replace(data, tokenizer=data.tokenizer or str(start.folder))
-    tokens = prepare.prepare(data, cell.workdir).tokens
+    tokens = prepare.find_tokens(data, cell.workdir)
     say(prepare.describe(tokens))
-    cell.train(pretraining_job(cell.run, start, tokens, settings.train, settings.optimizer, settings.seed))
+    job = pretraining_job(cell.run, start, tokens, settings.train, settings.optimizer, settings.seed)
+    cell.train(job, hold_data=lambda: hold(tokens, cell.workdir))
 
 
 def run_sft(cell: Cell) -> None:
@@ -71,7 +73,7 @@ def run_sft(cell: Cell) -> None:
     base = own or cell.checkpoint(("pretrain",), namesake)
     tuning = sft.fine_tuning(cell.run, base, examples, settings.sft, settings.train, settings.optimizer, settings.seed)
     record.metrics["skipped"] = tuning.skipped
-    result = cell.train(tuning.job, before_start=lambda: examples.save(held_examples_path(cell.workdir)))
+    result = cell.train(tuning.job, hold_data=lambda: examples.save(held_examples_path(cell.workdir)))
     if result.stopped_by or result.checkpoint is None:
         return
     tuned = Checkpoint.open(result.checkpoint)

@@ -16,6 +16,7 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
 )
 _WESTERN = ("cp1252", "mac_roman", "cp850")  # what spreadsheets call CSV, CSV (Macintosh) and CSV (MS-DOS)
 _USUAL_IN_WESTERN_TEXT = set("àáâãäåæçèéêëìíîïñòóôõöøùúûüßœÀÁÄÅÇÉÍÑÓÖØÚÜ‘’“”–—…«»€£°½¿¡×²\xa0")
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _GUESS_BYTES = 1 << 20
 
 
@@ -32,9 +33,9 @@ def detect_encoding(head: bytes, path: Path, asked: str | None = None) -> str:
         return asked
     start = head[:4096]
     even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 40 and min(even, odd) <= max(even, odd) // 10:
+    if max(even, odd) > max(4, len(start) // 40) and min(even, odd) <= max(even, odd) // 10:
         return "utf-16-be" if even > odd else "utf-16-le"
-    if 0 in start:
+    if even + odd > 4 and len(_CONTROL_BYTES.findall(start)) > len(start) // 20:  # a stray NUL or two is still text
         raise UserError(f"{path} is not a text file. Save it as UTF-8 text, or set data.encoding.")
     try:
         codecs.getincrementaldecoder("utf-8")().decode(head, final=len(head) < _GUESS_BYTES)

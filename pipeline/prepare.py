@@ -7,7 +7,7 @@ import os
 import re
 import sqlite3
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,12 +22,11 @@ from tenfold.pipeline.corpus.files import list_corpus_files
 from tenfold.pipeline.corpus.reader import CorpusReader, Position
 from tenfold.pipeline.corpus.workers import clean_chunk, map_chunks, tokenize_chunk
 from tenfold.pipeline.data import DataConfig
+from tenfold.pipeline.held_tokens import held_tokens, hold, is_token_folder, tokens_root
 from tenfold.pipeline.interrupts import StoppedError, deferred_signals
 from tenfold.pipeline.shards import MANIFEST, SPLITS, Manifest, ShardWriter, TokenSet, dtype_for
 from tenfold.pipeline.tokenizer import Tokenizer
 
-_CURRENT = "current.json"
-_CURRENT_VERSION = 1
 _SEEN = "seen.sqlite"
 
 
@@ -39,24 +38,49 @@ class PrepareResult:
 
 
 def prepare(data: DataConfig, workdir: Path) -> PrepareResult:
-    """Prepare `data.corpus`, or finish doing so. Without one: what the workdir holds, or else the bundled sample."""
-    started, root = time.perf_counter(), workdir / "tokens"
-    if data.corpus is None and (held := _held_tokens(root, data)):
-        return PrepareResult(held, 0, 0.0)
-    if data.corpus is None:
-        say("No corpus is given or prepared, so this uses the bundled sample. Set data.corpus to use your own.")
+    """Prepare `data.corpus`, or finish doing so, and make it what the workdir holds.
+
+    Without a corpus: what the workdir already holds, or else the bundled sample.
+    """
+    result = _prepare(data, workdir)
+    hold(result.tokens, workdir)
+    return result
+
+
+def find_tokens(data: DataConfig, workdir: Path) -> TokenSet:
+    """Tokens to train on. Naming the held corpus again needs none of the keys that it was prepared with."""
+    if data.corpus and not is_token_folder(Path(data.corpus).expanduser()):
+        asked = _settings(data, _corpus_files(Path(data.corpus).expanduser(), workdir))
+        with suppress(UserError):  # whatever is wrong with the held tokens, these may be others
+            held = held_tokens(workdir)
+            if held and held.manifest.settings.get("files") == asked["files"] and not _conflicts(data, held):
+                return held
+    return _prepare(data, workdir).tokens
+
+
+def _prepare(data: DataConfig, workdir: Path) -> PrepareResult:
+    started = time.perf_counter()
     corpus = Path(data.corpus).expanduser() if data.corpus else sample.CORPUS
-    files = [path for path in list_corpus_files(corpus) if not _is_ours(path, corpus, workdir)]
-    given = Tokenizer.load(Path(data.tokenizer).expanduser()) if data.tokenizer else None
-    settings = _settings(data, files, given)
-    folder = root / f"{re.sub(r'[^0-9A-Za-z]+', '-', corpus.resolve().name)[:40]}-{storage.digest(settings)[:8]}"
-    new_tokens = 0
+    ready = held_tokens(workdir) if not data.corpus else TokenSet.open(corpus) if is_token_folder(corpus) else None
+    if ready and not (conflicts := _conflicts(data, ready)):
+        return PrepareResult(ready, 0, 0.0)
+    if ready and (data.corpus or ready.manifest.source != sample.LABEL):
+        raise UserError(
+            f"{ready.manifest.source} was prepared with another {' and '.join(conflicts)}. "
+            "Set data.corpus to the corpus itself, to prepare it again."
+        )
+    if not data.corpus:
+        say("No corpus is given or prepared, so this uses the bundled sample. Set data.corpus to use your own.")
+    files = _corpus_files(corpus, workdir)
+    settings = _settings(data, files)
+    name = re.sub(r"[^0-9A-Za-z]+", "-", corpus.resolve().name)[:40]
+    folder, new_tokens = tokens_root(workdir) / f"{name}-{storage.digest(settings)[:8]}", 0
     with storage.locked(folder, busy_fix="Wait for it to finish, or use another workdir."):
         storage.remove_unfinished(folder)
         workers = data.workers or _core_count()
         reader = CorpusReader(files, data.text_key, data.encoding, data.allow_truncated, workers)
         if not (folder / MANIFEST).exists():
-            tokenizer = given or _train_tokenizer(reader, data)
+            tokenizer = _given_tokenizer(data) or _train_tokenizer(reader, data)
             tokenizer.save(folder)
             source = corpus.resolve().name if data.corpus else sample.LABEL
             Manifest(source, settings, tokenizer.fingerprint, dtype_for(tokenizer.size)).save(folder)
@@ -64,9 +88,7 @@ def prepare(data: DataConfig, workdir: Path) -> PrepareResult:
         if not manifest.complete:
             new_tokens = _write_shards(reader, data, folder, manifest)
         (folder / _SEEN).unlink(missing_ok=True)
-    tokens = TokenSet.open(folder)
-    storage.write_versioned(root / _CURRENT, "current-tokens", _CURRENT_VERSION, {"folder": folder.name})
-    return PrepareResult(tokens, new_tokens, time.perf_counter() - started)
+    return PrepareResult(TokenSet.open(folder), new_tokens, time.perf_counter() - started)
 
 
 def describe(tokens: TokenSet) -> str:
@@ -83,37 +105,19 @@ def _core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _is_ours(path: Path, corpus: Path, workdir: Path) -> bool:
-    """A workdir inside the corpus folder must not become part of the corpus."""
-    return corpus.resolve() in workdir.resolve().parents and workdir.resolve() in path.resolve().parents
+def _corpus_files(corpus: Path, workdir: Path) -> list[Path]:
+    """A workdir inside the corpus folder is not part of the corpus."""
+    inside = corpus.resolve() in workdir.resolve().parents
+    return [path for path in list_corpus_files(corpus) if not (inside and workdir.resolve() in path.resolve().parents)]
 
 
-def _held_tokens(root: Path, data: DataConfig) -> TokenSet | None:
-    if not (root / _CURRENT).exists():
-        for manifest in root.glob(f"*/{MANIFEST}"):
-            source = Manifest.load(manifest.parent).source
-            require(
-                source == sample.LABEL,
-                f"Preparing {source} in {root} is unfinished. Run the same stage=prepare command to finish it.",
-            )
-        return None
-    fix = "Run stage=prepare with data.corpus set."
-    current = storage.read_versioned(root / _CURRENT, "current-tokens", _CURRENT_VERSION, fix=fix)
-    folder = root / str(current.get("folder"))
-    require(folder.is_dir(), f"{folder} is gone. {fix}")
-    held = TokenSet.open(folder)
-    if data.tokenizer and Tokenizer.load(Path(data.tokenizer).expanduser()).fingerprint != held.manifest.tokenizer:
-        require(
-            held.manifest.source == sample.LABEL,
-            f"{held.manifest.source} was prepared with another tokenizer than {data.tokenizer}. "
-            "Set data.corpus too, to prepare it again.",
-        )
-        return None
-    return held
+def _given_tokenizer(data: DataConfig) -> Tokenizer | None:
+    return Tokenizer.load(Path(data.tokenizer).expanduser()) if data.tokenizer else None
 
 
-def _settings(data: DataConfig, files: list[Path], given: Tokenizer | None) -> dict[str, Any]:
+def _settings(data: DataConfig, files: list[Path]) -> dict[str, Any]:
     """Everything that the shards depend on. `allow_truncated` only decides whether to finish them."""
+    given = _given_tokenizer(data)
     names = ["text_key", "encoding", "max_tokens", "validation_fraction", "shard_tokens"]
     names += [] if given else ["vocab_size", "tokenizer_sample_mb"]
     return {
@@ -121,6 +125,13 @@ def _settings(data: DataConfig, files: list[Path], given: Tokenizer | None) -> d
         "tokenizer": given and given.fingerprint,
         **{name: getattr(data, name) for name in names},
     }
+
+
+def _conflicts(data: DataConfig, tokens: TokenSet) -> list[str]:
+    """The keys that the user has set, and that these tokens do not honour."""
+    asked, default = _settings(data, []), _settings(DataConfig(), [])
+    used = tokens.manifest.settings | {"tokenizer": tokens.manifest.tokenizer}
+    return [f"data.{key}" for key, value in asked.items() if value not in (default[key], used.get(key))]
 
 
 def _train_tokenizer(reader: CorpusReader, data: DataConfig) -> Tokenizer:

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -132,18 +133,18 @@ class JsonLines:
         return _SURROGATE.sub("\ufffd", text).strip()
 
 
-def _text_key(line: str, asked: str, path: Path) -> str:
-    """Checked on the first row, so that a wrong key costs a second and not a pass over the corpus."""
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        row = None
-    if isinstance(row, list) or line.strip() in ("[", "{") or line.lstrip().startswith("[{"):
+def _text_key(lines: list[str], asked: str, path: Path) -> str:
+    """Checked on the first rows, so that a wrong key costs a second and not a pass over the corpus."""
+    if lines[0].strip() == "{" or lines[0].startswith("["):
         raise UserError(f"{path} is JSON, not JSON Lines. Write one object on each line (jq -c '.[]' does that).")
-    if not isinstance(row, dict) or asked in row:
+    keys: dict[str, object] = {}
+    for line in lines:
+        with suppress(ValueError, TypeError, RecursionError):
+            keys |= json.loads(line)
+    if not keys or asked in keys:
         return asked
-    matches = [key for key in row if key.strip().lower() == asked.lower()]
-    require(bool(matches), f"{path} has no '{asked}' field. Set data.text_key to one of: {', '.join(list(row)[:20])}.")
+    matches = [key for key in keys if key.strip().lower() == asked.lower()]
+    require(bool(matches), f"{path} has no '{asked}' field. Set data.text_key to one of: {', '.join(list(keys)[:20])}.")
     return matches[0]
 
 
@@ -185,6 +186,6 @@ def open_records(blocks: Iterator[str], path: Path, text_key: str) -> tuple[Form
         f"{path} is not a MediaWiki dump: it has no <mediawiki> element. Use a pages-articles dump, text or JSONL.",
     )
     if content_suffix(path) in JSONL_SUFFIXES or re.match(r'\{\s*"[^"\n]*"\s*:', start):
-        key = _text_key(head.lstrip().partition("\n")[0], text_key, path)
+        key = _text_key(head.lstrip().split("\n", 20)[:20], text_key, path)
         return JsonLines(key), (line for line in split_at(blocks, "\n") if line.strip())
     return PlainText(), _passages(blocks)

@@ -38,7 +38,7 @@ def _rows(text: str, source: str) -> list[tuple[str, Any]]:
     if isinstance(whole, dict):
         lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
         whole = lists[0] if len(lists) == 1 and not header_score(list(whole), DataConfig()) else [whole]
-    return [(f"item {number}", row) for number, row in enumerate(whole, start=1)]
+    return [(f"item {number}", row) for number, row in enumerate(_items(whole), start=1)]
 
 
 def _items(value: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from tenfold.console import say
 from tenfold.errors import require
 from tenfold.pipeline import sample
+from tenfold.pipeline.corpus.files import JSONL_SUFFIXES
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.encoding import detect_encoding, is_guess, undecodable
 from tenfold.pipeline.qa.examples import ExampleSet
@@ -14,6 +15,7 @@ from tenfold.pipeline.qa.table import read_table
 
 MAX_FILE_BYTES = 2**30  # the examples are held in memory
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_WRAPPING = re.compile(r"^(?:```|//|#)[^\n]*", re.MULTILINE)  # the fences and comments around pasted JSON
 _JSON_START = re.compile(r'\s*(?:\{\s*"|\[\s*[{\[\]])')
 
 
@@ -31,7 +33,10 @@ def read_examples(path: Path, data: DataConfig | None = None) -> ExampleSet:
     except UnicodeDecodeError as error:
         raise undecodable(path, encoding, f"near byte {error.start:,}") from None
     examples = ExampleSet(path.name)
-    (read_json if _JSON_START.match(text) else read_table)(text, data, examples)
+    if _JSON_START.match(unwrapped := _WRAPPING.sub("", text)) or path.suffix.lower() in JSONL_SUFFIXES:
+        read_json(unwrapped, data, examples)
+    else:
+        read_table(text, data, examples)
     examples.require_some()
     return examples
 

@@ -13,7 +13,7 @@ from tenfold.pipeline.qa.columns import Columns, choose_columns, header_score
 from tenfold.pipeline.qa.examples import MAX_ROW_CHARS, ExampleSet
 
 _SEPARATORS = (",", "\t", ";", "|")
-_HEADER_WITHIN_ROWS = 50
+_HEADER_WITHIN_ROWS, _HEADER_WITHIN_CHARS = 50, 2 * MAX_ROW_CHARS
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\r?$', re.MULTILINE)
 _EXCEL_TEXT = re.compile(r'="(.*)"', re.DOTALL)  # how a sheet keeps the zeros of 007
 
@@ -22,16 +22,15 @@ def _rows(text: str, separator: str, quoted: bool = True) -> Iterator[tuple[int,
     """Each row that is not blank, with the line on which it starts. csv.Error gives that line as its argument."""
     csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_ROW_CHARS))
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    # The marker line shows whether the last quote was closed: an open one swallows it.
-    lines = itertools.chain(io.StringIO(text, newline=""), ["\n", "\ufffe"])
+    lines = [*io.StringIO(text, newline=""), "\n"]  # one more, so that a quote left open on the last line runs on
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)
     start = 1
     try:
         for row in reader:
-            if row and row[-1].endswith("\ufffe"):
-                if row != ["\ufffe"]:
-                    raise csv.Error
-            elif any(cell.strip() for cell in row):
+            if reader.line_num > start:
+                # An open quote runs on to the end or to some later cell's quote, and swallow the rows between.
+                list(csv.reader(lines[start - 1 : reader.line_num], reader.dialect, strict=True))
+            if any(cell.strip() for cell in row):
                 yield start, row
             start = reader.line_num + 1
     except csv.Error:
@@ -39,26 +38,28 @@ def _rows(text: str, separator: str, quoted: bool = True) -> Iterator[tuple[int,
 
 
 def _find_header(text: str, data: DataConfig) -> tuple[str, int, list[str]]:
-    """The separator, and the header's line and cells: the first row that names the columns, below any title."""
+    """The separator, and the header's line and cells: the first row that names the columns, below any title.
+
+    Where no row does, it is the first that is as wide as most rows are.
+    """
     hint = _EXCEL_HINT.match(text)
     asked = "\t" if data.separator in ("tab", "\\t") else data.separator or (hint and hint[1])
-    options = []
+    by_name = data.header and not (data.question_column or "").isdecimal()  # a number would fit any row
+    best: tuple[tuple[int, ...], str, int, list[str]] = ((), ",", 0, [])
     for separator in (asked,) if asked else _SEPARATORS:
         rows: list[tuple[int, list[str]]] = []
         with suppress(csv.Error):
-            rows.extend(itertools.islice(_rows(text, separator), bool(hint), _HEADER_WITHIN_ROWS))
+            rows.extend(
+                itertools.islice(_rows(text[:_HEADER_WITHIN_CHARS], separator), bool(hint), _HEADER_WITHIN_ROWS)
+            )
         widths = [len(row) for _, row in rows]
         for line, row in rows:
-            filled = sum(bool(cell.strip()) for cell in row) > 1
-            score = header_score(row, data) if data.header and filled else 0
-            # Among rows that name nothing, the header is the first that is as wide as most rows are.
-            options.append(((score == 2, filled, widths.count(len(row)), score, -line), separator, line, row))
-    if not options:
-        return ",", 0, []
-    named = [option for option in options if option[0][0]]
-    # Numbered columns "name" every row, so only there does the width have a say.
-    by_name = named and not (data.question_column or "").isdecimal()
-    return (min(named, key=lambda option: option[2]) if by_name else max(options, key=lambda option: option[0]))[1:]
+            several, alike = sum(bool(cell.strip()) for cell in row) > 1, widths.count(len(row))
+            named = by_name and several and header_score(row, data) == 2
+            usual = several and 2 * alike >= len(rows)
+            rank = (1, 0, -line) if named else (0, alike if usual else 0, -line)
+            best = max(best, (rank, separator, line, row), key=lambda option: option[0])
+    return best[1:]
 
 
 def _is_quoted(text: str, separator: str) -> bool:
@@ -84,6 +85,7 @@ def read_table(text: str, data: DataConfig, examples: ExampleSet) -> None:
         ) from None
     if not rows:
         return
+    header = header or rows[0][1]
     if data.header or data.question_column or data.answer_column:
         columns = choose_columns(header if data.header else [""] * len(header), data, examples.source)
     else:

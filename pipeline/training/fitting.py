@@ -28,6 +28,14 @@ class FittedTrainer:
         return [batch for rows, length in groups for batch in micro_batches(rows, self.shapes[length])]
 
 
+def require_room_for_state(backend: Backend, model: ModelConfig) -> None:
+    """Checked before any weights are made, since merely making too many can get the process killed."""
+    backend.device.release()
+    free, needed = backend.device.free_bytes(), _STATE_BYTES_PER_PARAMETER * parameter_count(model)
+    if needed > free:
+        raise _out_of_memory(backend, free, needed, [])
+
+
 def fit_trainer(
     backend: Backend,
     model: ModelConfig,
@@ -44,8 +52,10 @@ def fit_trainer(
     tokens = int(_HEADROOM * (free - fixed) / per_token)
     # A CPU gives no error to catch: the kernel kills the process, so the estimate has to decide.
     least = longest * min(train.micro_batch or 1, max(shape.rows for shape in steps))
-    if fixed > free or (not device.is_gpu and tokens < least):
-        raise _out_of_memory(backend, train, free, fixed + least * per_token)
+    fixes = ["unset train.micro_batch"] if (train.micro_batch or 1) > 1 else []
+    fixes += [] if train.activation_checkpointing else ["set train.activation_checkpointing=true"]
+    if not device.is_gpu and tokens < least:
+        raise _out_of_memory(backend, free, fixed + least * per_token, fixes)
     tokens = tokens if device.is_gpu else min(tokens, _CPU_MICRO_TOKENS)
     while True:
         shapes = {step.length: micro_shape(step, train.micro_batch or tokens // step.length) for step in steps}
@@ -58,16 +68,14 @@ def fit_trainer(
         device.release()  # only here: inside the handler, the traceback still holds the tensors
         largest = max(shapes.values(), key=lambda shape: shape.rows * shape.length)
         if train.micro_batch or largest.rows == 1:
-            raise _out_of_memory(backend, train, free, fixed + largest.rows * largest.length * per_token)
+            raise _out_of_memory(backend, free, fixed + largest.rows * largest.length * per_token, fixes)
         tokens = largest.rows * largest.length * 3 // 4
         say(f"A micro-batch of {largest.rows} x {largest.length} did not fit; trying a smaller one.")
 
 
-def _out_of_memory(backend: Backend, train: TrainConfig, free: int, needed: int) -> UserError:
-    fixes = ["unset train.micro_batch"] if (train.micro_batch or 1) > 1 else []
-    fixes += [] if train.activation_checkpointing else ["set train.activation_checkpointing=true"]
-    fixes += ["raise memory_gib"] if backend.device.memory_cap else ["close other programs"]
+def _out_of_memory(backend: Backend, free: int, needed: int, fixes: list[str]) -> UserError:
+    fixes = [*fixes, "raise memory_gib" if backend.device.memory_cap else "close other programs"]
     return UserError(
-        f"Out of memory on {backend.device.name}: training needs about {needed / GIB:.1f} GiB, and {free / GIB:.1f} "
-        f"GiB is free. To fit, {', '.join(fixes)}, or use a smaller model or model.context."
+        f"Out of memory on {backend.device.name}: training needs at least {needed / GIB:.1f} GiB, and {free / GIB:.1f} "
+        f"GiB is free. To fit, {', '.join(fixes)}, or use a smaller model."
     )

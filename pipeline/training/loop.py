@@ -21,7 +21,7 @@ from tenfold.pipeline.tokenizer import Tokenizer
 from tenfold.pipeline.training.batches import TrainingData
 from tenfold.pipeline.training.config import TrainConfig, learning_rate
 from tenfold.pipeline.training.curves import Curves
-from tenfold.pipeline.training.fitting import FittedTrainer, fit_trainer
+from tenfold.pipeline.training.fitting import FittedTrainer, fit_trainer, require_room_for_state
 from tenfold.pipeline.workdir import RunFolder
 
 _STEPS_BEFORE_ESTIMATE = 3
@@ -73,6 +73,7 @@ def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda:
             job.run.check_same(latest.lineage, job.lineage)
         progress = latest.progress if latest else Progress()
         result = TrainResult(progress.step + 1, progress.step, _total_steps(job, progress), latest and latest.folder)
+        require_room_for_state(backend, job.model)
         state = latest.train_state() if latest else TrainState(job.starting_weights())
         if progress.step >= result.total_steps:
             job.run.prune(job.train.keep)  # a kill may have come between the last save and its pruning

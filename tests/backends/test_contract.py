@@ -1,0 +1,119 @@
+"""What every backend must do. A new one is picked up from its YAML file."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support import BACKENDS, DEVICES, GPT2_STYLE, LLAMA_STYLE, STYLES, random_weights
+from tenfold.backends import create_backend
+from tenfold.backends.device import open_device
+from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
+from tenfold.backends.update import OptimizerConfig
+from tenfold.experiments.gate import run_gate
+from tenfold.model.operations import IGNORE
+from tenfold.model.weights import build_model
+
+pytestmark = [pytest.mark.parametrize("name", BACKENDS), pytest.mark.parametrize("device", DEVICES)]
+
+SHAPE, SHORT = Shape(2, 24), Shape(3, 8)
+SPEC = TrainerSpec((SHAPE,), OptimizerConfig(eps=1e-4, clip=0.5))
+WEIGHTS = random_weights(GPT2_STYLE)
+
+
+def batch(seed, masked=0, shape=SHAPE):
+    inputs, targets = torch.randint(101, (2, *shape), generator=torch.Generator().manual_seed(seed))
+    targets[:, :masked] = IGNORE
+    return Batch(inputs, targets)
+
+
+def trainer(name, device, state=None, spec=SPEC, precision="fp32"):
+    return create_backend(name, open_device(device), precision).trainer(GPT2_STYLE, state or TrainState(WEIGHTS), spec)
+
+
+def assert_gate_passes(backend, config, **options):
+    for work in ("train", "decode"):
+        result = run_gate(backend, config, work, **options)
+        assert result.passed, result.table()
+
+
+@pytest.mark.parametrize("config", STYLES)
+def test_passes_the_gate_for_every_switch(name, device, config):
+    assert_gate_passes(create_backend(name, open_device(device)), config)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_passes_the_gate_in_16_bits_with_activation_checkpointing(name, device, precision):
+    backend = create_backend(name, open_device(device), precision)
+    assert_gate_passes(backend, LLAMA_STYLE, activation_checkpointing=True)
+
+
+def test_steps_of_mixed_shapes_match_a_plain_pytorch_loop(name, device):
+    ours = trainer(name, device, spec=replace(SPEC, shapes=(SHORT, SHAPE)))
+    model = build_model(GPT2_STYLE, WEIGHTS)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == ndim], "weight_decay": decay}
+        for ndim, decay in ((1, 0.0), (2, 0.1))
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-4)
+    steps = [
+        [batch(1), batch(2, masked=20)],
+        [batch(3, shape=SHORT), batch(4, 2, SHORT)],
+        [batch(5)],
+        [batch(6, 0, SHORT)],
+    ]
+    for number, batches in enumerate(steps, start=1):
+        inputs, targets = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        loss = torch.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+        assert ours.evaluate(batches) == pytest.approx(loss.item(), rel=1e-5)
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-3 * number
+        optimizer.step()
+        assert ours.step(batches, 1e-3 * number) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    torch.testing.assert_close(dict(ours.state().weights), dict(model.state_dict()), atol=1e-5, rtol=1e-4)
+
+
+def test_state_moves_to_and_from_another_backend(name, device):
+    unbroken, state = trainer("eager", "cpu"), TrainState(WEIGHTS)
+    for step, (backend, where) in enumerate([("naive", "cpu"), (name, device), ("eager", "cpu")]):
+        moved = trainer(backend, where, state)
+        torch.testing.assert_close(dict(moved.state().weights), dict(state.weights), atol=0, rtol=0)  # no warm-up shows
+        moved.step([batch(step)], 1e-2)
+        unbroken.step([batch(step)], 1e-2)
+        state = moved.state()
+    assert state.updates == 3
+    torch.testing.assert_close(dict(state.weights), dict(unbroken.state().weights), atol=1e-4, rtol=1e-4)
+
+
+def test_a_step_with_no_targets_has_no_loss(name, device):
+    assert trainer(name, device).step([batch(0, masked=24)], 1e-3) == (0, 0)
+
+
+def test_a_nan_changes_nothing_and_the_next_step_is_clean(name, device):
+    weights = {**WEIGHTS, "embedding.weight": WEIGHTS["embedding.weight"].clone()}
+    weights["embedding.weight"][100] = math.inf
+    poisoned = trainer(name, device, TrainState(weights))
+    assert math.isnan(poisoned.step([Batch(torch.full(SHAPE, 100), batch(0).targets)], 1e-3).grad_norm)
+    state = poisoned.state()
+    assert state.updates == 0 and not any(moment.any() for moment in state.moments.values())
+    torch.testing.assert_close(dict(state.weights), weights, atol=0, rtol=0)
+    assert math.isfinite(poisoned.step([Batch(batch(0).inputs % 100, batch(0).targets)], 1e-3).grad_norm)
+
+
+def test_fp16_repeats_an_overflowing_step_at_a_lower_scale(name, device):
+    scaled = trainer(name, device, TrainState(WEIGHTS, loss_scale=2.0**24), precision="fp16")
+    assert scaled.step([batch(0)], 1e-3) == pytest.approx(trainer("eager", "cpu").step([batch(0)], 1e-3), rel=1e-2)
+    assert scaled.state().updates == 1 and scaled.state().loss_scale < 2.0**24
+
+
+def test_a_batch_decodes_to_the_last_slot_and_no_further(name, device):
+    decoder = create_backend(name, open_device(device), "fp32").decoder(GPT2_STYLE, WEIGHTS, batch=2)
+    tokens = batch(0).inputs
+    logits = [decoder.prefill(tokens[:, :1]).cpu(), *(decoder.decode(t).to("cpu", copy=True) for t in tokens.T[1:])]
+    torch.testing.assert_close(torch.stack(logits, 1), build_model(GPT2_STYLE, WEIGHTS)(tokens), atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="is full"):
+        decoder.decode(tokens[:, 0])

@@ -1,0 +1,80 @@
+from collections import Counter
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from support import GPT2_STYLE, random_weights
+from tenfold.backends import create_backend
+from tenfold.backends.device import is_out_of_memory, open_device
+from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState
+from tenfold.backends.loss_scale import LossScale
+from tenfold.backends.sampling import Sampling, sample
+from tenfold.backends.update import OptimizerConfig, adamw
+from tenfold.errors import UnavailableError, UnsupportedError
+
+
+def test_the_pure_update_rule_is_pytorchs_adamw():
+    torch.manual_seed(0)
+    theirs = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    ours, moments = theirs.detach().clone(), (torch.zeros(3, 4), torch.zeros(3, 4))
+    optimizer = torch.optim.AdamW([theirs], lr=0.1, betas=(0.9, 0.95), eps=0.01, weight_decay=0.1)
+    for update in range(1, 5):
+        theirs.grad = torch.randn_like(theirs)
+        optimizer.step()
+        ours, moments = adamw(ours, theirs.grad, moments, 0.1, update, OptimizerConfig(eps=0.01))
+    torch.testing.assert_close(ours, theirs.detach(), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.5, 3), Sampling(2.0, 0, 0.6), Sampling(0.7, 5, 0.9)])
+def test_sampling_draws_from_the_distribution_that_transformers_does(sampling):
+    logits = expected = torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
+    for warp in (TemperatureLogitsWarper(sampling.temperature), TopKLogitsWarper(sampling.top_k or 12)):
+        expected = warp(None, expected)
+    expected = TopPLogitsWarper(sampling.top_p)(None, expected).softmax(-1)[0]
+    drawn = Counter(int(sample(logits, (index + 0.5) / 1000, sampling)) for index in range(1000))
+    assert [drawn[token] / 1000 for token in range(12)] == pytest.approx(expected.tolist(), abs=2e-3)
+    assert all(expected[int(sample(logits, edge, sampling))] > 0 for edge in (0.0, 1 - 2**-24))
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(1e-45), Sampling(5, top_k=1), Sampling(5, top_p=1e-9)])
+def test_the_limits_of_sampling_are_greedy(sampling):
+    assert sample(torch.tensor([[1.0, 30.0, 2.0]]), 0.999, sampling).tolist() == [1]
+
+
+def test_the_loss_scale_grows_after_a_long_run_without_overflow():
+    scale = LossScale(8.0, 998)
+    for expected in (8.0, 16.0):
+        scale.run(lambda value: StepResult(1.0, 1.0))
+        assert scale.value == expected
+
+
+def test_activation_checkpointing_keeps_less_for_the_backward_pass():
+    def saved_bytes(checkpointing):
+        spec = TrainerSpec((Shape(2, 24),), activation_checkpointing=checkpointing)
+        backend = create_backend("eager", open_device("cpu"))
+        trainer, sizes = backend.trainer(GPT2_STYLE, TrainState(random_weights(GPT2_STYLE)), spec), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            trainer.step([Batch(*torch.ones(2, 2, 24, dtype=torch.long))], 1e-3)
+        return sum(sizes)
+
+    assert saved_bytes(True) < saved_bytes(False) / 2
+
+
+def test_an_attention_kernel_that_cannot_run_is_refused_and_not_replaced():
+    with pytest.raises(UnsupportedError, match="no cudnn attention"):
+        create_backend("eager", open_device("cpu"), attention="cudnn").provider(GPT2_STYLE, "train")
+
+
+def test_a_missing_gpu_or_compiler_is_named(monkeypatch):
+    with pytest.raises(UnavailableError, match="device=cpu"):
+        open_device("cuda:99")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(UnavailableError, match="no-such-compiler was not found"):
+        create_backend("compile", open_device("cpu")).check("train")
+
+
+def test_the_allocators_own_error_counts_as_out_of_memory():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**58, dtype=torch.uint8)
+    assert is_out_of_memory(caught.value) and not is_out_of_memory(RuntimeError("shapes differ"))

@@ -1,0 +1,78 @@
+import io
+import shutil
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import SMALL
+from tenfold.experiments.records import load_records
+from tenfold.run import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA or ROCm device")
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def record(self):
+        return load_records(Path("results"))[-1]
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """The real command line, in this process and in an empty folder. It asserts the exit status."""
+    monkeypatch.chdir(tmp_path)
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def run(*arguments, status=0, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capfd.readouterr()
+        ran = Ran(main([str(argument) for argument in arguments]), *capfd.readouterr())
+        assert ran.status == status, ran.err
+        assert "Traceback" not in ran.err
+        return ran
+
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must be refused, and returns its one-line message."""
+
+    def run(*arguments, **options):
+        message = cli(*arguments, status=2, **options).err.splitlines()[-1]
+        assert message.startswith("Error: ") and len(message) < 500
+        return message
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def pretrained_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrained")
+    places = [f"workdir={folder / 'runs'}", f"results_dir={folder / 'results'}"]
+    assert main(["stage=pretrain", *SMALL, "train.steps=30", "train.save_every=10", *places]) == 0
+    return folder / "runs"
+
+
+@pytest.fixture
+def pretrained(pretrained_once, tmp_path):
+    """A copy of a workdir with checkpoints at steps 10, 20 and 30. Returns the last one."""
+    shutil.copytree(pretrained_once, tmp_path / "runs")
+    return tmp_path / "runs/pretrain/default/step-0000030"

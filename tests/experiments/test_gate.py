@@ -1,0 +1,118 @@
+"""The gate must be able to fail. Each fault is planted in `eager` itself, so the yardstick is just as wrong."""
+
+import pytest
+import torch
+
+from support import GPT2_STYLE, SMALL
+from tenfold.backends import attention, create_backend, eager, torch_decoder, torch_optimizer, torch_trainer
+from tenfold.backends.device import open_device
+from tenfold.backends.eager import EagerBackend, set_attention
+from tenfold.backends.torch_trainer import StepStyle, TorchTrainer
+from tenfold.experiments.gate import reference, run_gate
+from tenfold.model.operations import fused_attention
+
+
+def unmasked(query, key, value, visible):
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value)
+
+
+def with_attention(attend):
+    def plant(patch):
+        for name in attention.KERNELS:
+            patch.setitem(attention.KERNELS, name, attend)
+        patch.setattr(eager, "decode_attention", attend)
+
+    return plant
+
+
+def before(owner, name, change):
+    """Calls the real method, on arguments that `change` has spoiled."""
+
+    def plant(patch):
+        real = getattr(owner, name)
+        patch.setattr(owner, name, lambda self, *arguments: real(self, *change(self, *arguments)))
+
+    return plant
+
+
+def drop_a_gradient(optimizer, *arguments):
+    optimizer.parameters["blocks.0.mlp_norm.bias"].grad.zero_()
+    return arguments
+
+
+def unmasked_in_the_model_itself(patch):
+    with_attention(unmasked)(patch)
+    patch.setattr(reference, "written_out_attention", unmasked)
+
+
+FAULTS = {
+    "no causal mask": (with_attention(unmasked), "train", "causality"),
+    "no causal mask, in the reference too": (unmasked_in_the_model_itself, "train", "causality"),
+    "wrong attention scale": (with_attention(lambda q, k, v, m: fused_attention(1.5 * q, k, v, m)), "train", "logits"),
+    "no gradient to keys": (
+        with_attention(lambda q, k, v, m: fused_attention(q, k.detach(), v, m)),
+        "train",
+        "gradients",
+    ),
+    "dropped gradient": (before(torch_optimizer.TorchAdamW, "update", drop_a_gradient), "train", "gradients"),
+    "baked-in rate": (before(TorchTrainer, "step", lambda self, batches, lr: (batches, 1e-4)), "train", "updates"),
+    "lost micro-batch": (before(TorchTrainer, "step", lambda self, b, lr: (b[-1:], lr)), "train", "gradients"),
+    "no clipping": (
+        lambda patch: patch.setattr(torch_optimizer, "clip_divisor", lambda norm, config: torch.ones_like(norm)),
+        "train",
+        "exp_avg_sq",
+    ),
+    "loss divided by padding too": (
+        lambda patch: patch.setattr(torch_trainer, "count_targets", lambda bs: sum(b.inputs.numel() for b in bs)),
+        "train",
+        "gradient_norm",
+    ),
+    "cache position off by one": (
+        before(torch_decoder.TorchDecoder, "_last_logits", lambda self, m, t, p, c: (m, t, (p - 1).clamp(min=0), c)),
+        "decode",
+        "cached_decode",
+    ),
+    "NaN": (with_attention(lambda q, k, v, m: fused_attention(q, k, v, m) * torch.nan), "decode", "prefill"),
+}
+
+
+def failed_checks(backend, work):
+    return [check.name for check in run_gate(backend, GPT2_STYLE, work).checks if not check.passed]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_eager_fails(monkeypatch, fault, precision):
+    plant, work, check = FAULTS[fault]
+    backend = create_backend("eager", open_device("cpu"), precision)
+    assert failed_checks(backend, work) == []
+    plant(monkeypatch)
+    assert check in failed_checks(backend, work)
+
+
+def test_an_error_under_the_cap_fails_when_it_is_many_times_eagers():
+    class Sloppy(EagerBackend):
+        def lower_for_training(self, model):
+            return set_attention(model, lambda q, k, v, m: fused_attention(q, k, v, m) * (1 + 5e-5))
+
+    result = run_gate(Sloppy("sloppy", open_device("cpu"), "fp32", "auto", StepStyle()), GPT2_STYLE, "train")
+    assert not result.checks[0].passed and result.checks[0].error < 1e-4
+
+
+def test_verify_reports_by_exit_status_and_a_failure_stops_training(cli, monkeypatch, tmp_path):
+    gated = [*SMALL[:-1], "train.steps=1"]
+    record = cli("stage=verify", *gated).record
+    assert (record.status, record.gate, record.gate_scope) == ("ok", "pass", "full")
+    with_attention(unmasked)(monkeypatch)
+    assert "FAIL" in cli("stage=verify", *gated, status=1).err
+    record = cli("stage=pretrain", *gated, status=1).record
+    assert (record.status, record.gate, record.tokens_per_s) == ("incorrect", "fail", None)
+    assert not list(tmp_path.glob("runs/pretrain/default/step-*"))
+
+
+def test_a_pass_is_remembered_only_for_the_same_settings(cli):
+    gated = ["stage=pretrain", *SMALL[:-1], "train.steps=1"]
+    assert "against fp64" in cli(*gated).err
+    again = cli(*gated, "run=again")
+    assert "against fp64" not in again.err and (again.record.gate, again.record.gate_scope) == ("pass", "quick")
+    assert "against fp64" in cli(*gated, "run=other", "backend.fused_optimizer=false").err

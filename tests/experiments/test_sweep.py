@@ -1,0 +1,44 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import SMALL, start
+from tenfold.experiments.records import load_records
+
+pytestmark = pytest.mark.slow
+
+
+def test_cells_start_from_the_same_weights_and_never_become_latest(cli, pretrained, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    sweep = ["backend=naive,eager,compile", "stage=infer,prepare,pretrain", "train.steps=3", "infer.temperature=0"]
+    ran = cli("-m", *sweep, *SMALL[:-1])
+    records = load_records(Path("results"))
+    assert [(record.stage, record.backend, record.status) for record in records] == [
+        ("prepare", "", "ok"),
+        *(
+            (stage, *outcome)
+            for stage in ("pretrain", "infer")
+            for outcome in (("naive", "ok"), ("eager", "ok"), ("compile", "unavailable"))
+        ),
+    ]
+    assert len({record.comparison for record in records}) == 1 and "vs_naive" in ran.err
+    assert records[1].raw["losses"] == pytest.approx(records[2].raw["losses"], abs=1e-4)
+    assert records[4].metrics["checkpoint"] == records[5].metrics["checkpoint"] == records[1].metrics["checkpoint"]
+    assert "pretrain/default/step-0000030" in cli("stage=infer", "infer.prompt=The").err
+
+
+def test_a_killed_cell_becomes_a_row_and_the_sweep_goes_on(tmp_path):
+    sweep = start("-m", "stage=pretrain", *SMALL, "train.steps=1000000,2", cwd=tmp_path)
+    while not list(tmp_path.glob("runs/sweeps/*/1-*/tensorboard")):
+        assert sweep.poll() is None
+        time.sleep(0.05)
+    (cell,) = (child for child in psutil.Process(sweep.pid).children() if "spawn_main" in " ".join(child.cmdline()))
+    os.kill(cell.pid, signal.SIGKILL)
+    sweep.communicate()
+    assert sweep.returncode == 1
+    killed, following = load_records(tmp_path / "results")
+    assert (killed.status, following.status) == ("failed", "ok") and "code -9" in killed.reason

@@ -1,0 +1,117 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import pytest
+
+from support import dump, page
+from tenfold.errors import UserError
+from tenfold.pipeline.corpus import formats
+from tenfold.pipeline.corpus.files import list_corpus_files
+from tenfold.pipeline.corpus.reader import CorpusReader, Position, read_document
+
+PAGES = [page("Café", "Первая [[статья]]."), page("Two", "Second & last.")]
+TEXTS = ["Café\n\nПервая статья.", "Two\n\nSecond & last."]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        (path := tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        documents = (read_document(r) for chunk in CorpusReader([path], **options).chunks(Position()) for r in chunk)
+        return [document.text or f"skipped: {document.skipped}" for document in documents]
+
+    return read
+
+
+def multistream(data):
+    return b"".join(bz2.compress(data[start : start + 101]) for start in range(0, len(data), 101))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("pack", [bytes, bz2.compress, multistream, gzip.compress, lzma.compress])
+def test_every_packing_and_encoding_gives_the_same_documents(read, pack, encoding):
+    assert read("dump.bin", pack(dump(PAGES).encode(encoding)), threads=2) == TEXTS
+
+
+def test_redirects_and_other_namespaces_are_dropped_in_old_and_new_exports(read):
+    new = [page("A", "x", extra='<redirect title="B"/>'), page("B", "#redirect [[C]]"), page("Talk:C", "x", 1)]
+    assert read("new.xml", dump(new)) == ["skipped: redirect"] * 2 + ["skipped: other namespace"]
+    old = [("A", "#WEITERLEITUNG [[B]]"), ("Diskussion:B", "x"), ("Film: Zwei", "#Eins [[b]][[Luokka:c]]")]
+    assert read("old.xml", dump([page(*pair, None) for pair in old], {1: "Diskussion", 14: "Luokka"}, "0.3")) == [
+        "skipped: redirect",
+        "skipped: other namespace",
+        "Film: Zwei\n\nEins b",
+    ]
+
+
+def test_the_last_revision_is_the_page(read):
+    assert read("a.xml", dump([page("A", "New.", extra="<revision><text>Old.</text></revision>")])) == ["A\n\nNew."]
+
+
+def test_bad_pages_are_counted_and_the_rest_are_read(read):
+    bad = [page("Big", "x" * (formats.MAX_RECORD_CHARS + 3_000_000)), page("Deep", "[[a|" * 50), "<page><b></page>"]
+    assert read("a.xml", dump([*bad, *PAGES])) == [
+        "skipped: over 8,000,000 characters",
+        "skipped: markup nested over 40 deep",
+        "skipped: malformed XML",
+        *TEXTS,
+    ]
+
+
+def test_entities_that_a_dump_defines_are_never_expanded(read):
+    text = '<!DOCTYPE x [<!ENTITY big "boom">]>' + dump([page("A", "HERE").replace("HERE", "&big;")])
+    assert read("a.xml", text) == ["skipped: malformed XML"]
+
+
+@pytest.mark.parametrize("pack", [bytes, bz2.compress, multistream, gzip.compress, lzma.compress])
+def test_a_truncated_dump_is_refused(read, pack):
+    with pytest.raises(UserError, match=r"truncated or damaged.*Download it again"):
+        read("a.xml", pack(dump(PAGES).encode())[:-30])
+
+
+def test_a_truncated_dump_can_be_used_on_request(read):
+    assert read("a.xml", dump(PAGES)[:-30], allow_truncated=True) == TEXTS[:1]
+
+
+def test_json_lines(read):
+    lines = '{"id": 1}\r\n\r\n{"Text": "a\\nb \u2028 \\ud800"}\r\n{broken\r\n' + "[" * 100_000
+    assert read("a.jsonl", lines) == [
+        "skipped: no text under 'Text'",
+        "a\nb \u2028 \ufffd",
+        *["skipped: malformed JSON"] * 2,
+    ]
+    assert read("b.jsonl", '{"body": "c"}', text_key="body") == ["c"]
+
+
+@pytest.mark.parametrize("separator", ["\n\n", "\n", " ", ""])
+def test_a_long_text_file_becomes_documents_and_loses_nothing(read, separator):
+    text = separator.join(f"word{number}" for number in range(200_000))
+    documents = read("a.txt", text)
+    assert separator.join(documents) == text and max(map(len, documents)) <= 16_000
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", json.dumps({"body": "x", "id": 1}), "data.text_key to one of: body, id"),
+        ("a.json", json.dumps([{"text": "x"}]), "not JSON Lines"),
+        ("a.xml", "<html></html>", "not a MediaWiki dump"),
+        ("a.txt", bytes(range(256)) * 20, "not a text file"),
+        ("a.txt", b"PK\x03\x04....", "Unpack it"),
+        ("a.txt", "é".encode() * 600_000 + b"\xff", "not valid utf-8 near byte 1,200,000"),
+    ],
+    ids=range(6),
+)
+def test_what_is_not_a_corpus_is_named(read, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(name, content)
+
+
+def test_a_folder_gives_its_text_files_in_order(tmp_path):
+    names = ["a.jsonl.gz", "b/c.TXT", "b/wiki_00", "enwiki.xml-p1p9.bz2"]
+    for name in [*names, ".hidden/d.txt", "photo.png", "enwiki-multistream-index.txt.bz2"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert list_corpus_files(tmp_path) == [tmp_path / name for name in names]

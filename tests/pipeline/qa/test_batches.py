@@ -1,0 +1,89 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import real_data
+from tenfold.backends.interface import Shape
+from tenfold.model.operations import IGNORE
+from tenfold.pipeline.qa.buckets import LengthBuckets
+from tenfold.pipeline.qa.examples import Example, ExampleSet, split_held_out
+from tenfold.pipeline.qa.reading import read_examples
+from tenfold.pipeline.qa.scoring import exact_match, f1
+from tenfold.pipeline.qa.template import Template
+from tenfold.pipeline.qa.tokenizing import encode_example
+from tenfold.pipeline.tokenizer import END_TOKEN, Tokenizer
+from tenfold.pipeline.training.batches import Row, micro_batches
+
+TOKENIZER = Tokenizer.train(["Context: Question: Answer: filler needle café"] * 3, 400)
+
+
+def test_the_loss_falls_on_the_answer_and_the_end_token_alone():
+    row = encode_example(Example("Where {context}?", ("At the café",)), TOKENIZER, Template(), 64)
+    (batch,) = micro_batches([row], Shape(2, 64))
+    targets, first = batch.targets[0], int((batch.targets[0] != IGNORE).int().argmax())
+    assert TOKENIZER.decode(targets[targets != IGNORE].tolist()) == " At the café" + END_TOKEN
+    assert TOKENIZER.decode(batch.inputs[0, : first + 1].tolist()) == "Question: Where {context}?\nAnswer:"
+    assert (batch.targets[1] == IGNORE).all()
+
+
+@given(st.integers(0, 150), st.integers(0, 150), st.integers(30, 90))
+def test_a_long_context_is_cropped_around_its_answer(before, after, limit):
+    examples = ExampleSet("test")
+    examples.add("here", "What?", ["needle 😀"], "filler é " * before + "needle 😀" + " filler 語" * after)
+    row = encode_example(examples.examples[0], TOKENIZER, Template(), limit)
+    prompt, answer = (TOKENIZER.decode(part.tolist()) for part in np.split(row.tokens, [row.first_target]))
+    assert len(row.tokens) <= limit + 1 and answer == " needle 😀" + END_TOKEN
+    assert "needle 😀" in prompt and prompt.endswith("\nQuestion: What?\nAnswer:") and "\ufffd" not in prompt
+    assert before + after < 40 or len(row.tokens) > limit - 8
+
+
+def test_an_answer_is_never_cut():
+    assert encode_example(Example("What?", ("x" * 100,), "some context"), TOKENIZER, Template(), 64) is None
+
+
+def test_no_context_or_question_is_on_both_sides_of_the_split():
+    examples = [Example(f"q{number}", ("a",), f"passage {number // 5}") for number in range(200)]
+    training, held_out = split_held_out(examples, 0.1)
+    assert len(held_out) == 20 and not {e.context for e in training} & {e.context for e in held_out}
+    assert split_held_out(examples[:1], 0.1) == (examples[:1], [])
+
+
+def test_each_epoch_holds_every_example_once_in_a_few_shapes():
+    generator = random.Random(0)
+    rows = [Row(np.full(generator.randint(3, 101), number)) for number in range(500)]
+    data = LengthBuckets(rows, [], 100, 800, seed=0)
+    epochs = [[data.step_rows(e * data.samples_per_epoch + i) for i in range(data.samples_per_epoch)] for e in (0, 1)]
+    first, second = ([int(row.tokens[0]) for step in epoch for row in step.rows] for epoch in epochs)
+    assert sorted(first) == sorted(second) == list(range(500)) and first != second
+    assert len(data.step_shapes) <= 4
+    for step in itertools.chain(*epochs):
+        assert len(step.rows) * step.length <= 800 and all(len(row.tokens) - 1 <= step.length for row in step.rows)
+
+
+@pytest.mark.parametrize("name", ["nq-open-dev.csv", "xquad.en.json"])
+def test_real_files_waste_little_on_padding(name):
+    examples = read_examples(real_data(f"qa/{name}")).examples
+    tokenizer = Tokenizer.train([e.context + e.question for e in examples], 4000)
+    data = LengthBuckets([encode_example(e, tokenizer, Template(), 1024) for e in examples], [], 1024, None, 0)
+    capacity = {shape.length: shape.rows * shape.length for shape in data.step_shapes}
+    padded = sum(capacity[data.step_rows(step).length] for step in range(data.samples_per_epoch))
+    assert data.tokens_per_epoch / padded > 0.75
+
+
+@pytest.mark.parametrize(
+    ("prediction", "answers", "match", "overlap"),
+    [
+        (" The U.S. Navy!", ["us navy"], 1, 1),
+        ("grey sea bird", ["a grey tern"], 0, 0.4),  # precision 1/3, recall 1/2
+        ("salt salt", ["salt"], 0, 2 / 3),
+        ("1903", ["1874", "in 1903"], 0, 2 / 3),
+        ("", ["A"], 0, 0),
+        ("a", ["A"], 1, 1),
+    ],
+)
+def test_exact_match_and_f1(prediction, answers, match, overlap):
+    assert (exact_match(prediction, answers), f1(prediction, answers)) == pytest.approx((match, overlap))

@@ -1,0 +1,67 @@
+"""What several test files share."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+import pytest
+import torch
+
+from tenfold.conf.arguments import group_options
+from tenfold.model.config import ModelConfig
+from tenfold.model.weights import parameter_shapes
+
+ROOT = Path(__file__).resolve().parents[1]
+RUN = [sys.executable, str(ROOT / "run.py")]
+
+GPT2_STYLE = ModelConfig("gpt2-style", layers=2, width=32, heads=4, context=24, vocab_size=101)
+LLAMA_STYLE = replace(
+    GPT2_STYLE, name="llama-style", positions="rotary", norm="rmsnorm", mlp="swiglu", kv_heads=2, bias=False
+)
+OTHER_STYLE = replace(LLAMA_STYLE, name="other", mlp="relu2", qk_norm=True, tied_embeddings=True, kv_heads=1)
+STYLES = [pytest.param(config, id=config.name) for config in (GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE)]
+
+# A backend with a YAML file is tested; only the two that compile nothing are in the quick subset.
+BACKENDS = [
+    pytest.param(name, marks=() if name in ("naive", "eager") else pytest.mark.slow)
+    for name in group_options("backend")
+]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+SMALL = ["device=cpu", "model.width=32", "model.context=48", "train.tokens_per_step=192", "gate.enabled=false"]
+
+
+def real_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the real data file {name} is not in ../shared/data")
+    return path
+
+
+def random_weights(config, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: 0.2 * torch.randn(shape, generator=generator) + (len(shape) == 1 and name.endswith("weight"))
+        for name, shape in parameter_shapes(config).items()
+    }
+
+
+def page(title, text, namespace=0, extra=""):
+    ns = "" if namespace is None else f"<ns>{namespace}</ns>"
+    return f"<page><title>{title}</title>{ns}{extra}<revision><text>{escape(text)}</text></revision></page>\n"
+
+
+def dump(pages, namespaces=None, version="0.11"):
+    names = "".join(f'<namespace key="{key}">{name}</namespace>' for key, name in (namespaces or {}).items())
+    head = f'<mediawiki xmlns="http://www.mediawiki.org/xml/export-{version}/" version="{version}">'
+    return f"{head}\n<siteinfo><namespaces>{names}</namespaces></siteinfo>\n{''.join(pages)}</mediawiki>\n"
+
+
+def start(*arguments, cwd, **options):
+    return subprocess.Popen([*RUN, *arguments], cwd=cwd, text=True, stderr=subprocess.PIPE, **options)
+
+
+def tensor_bytes(checkpoint):
+    return [(checkpoint / name).read_bytes() for name in ("model.safetensors", "optimizer.safetensors")]
