@@ -64,7 +64,7 @@ class Cell:
         return RunFolder(folder) if folder else run_folder(self.workdir, self.settings.stage, self.settings.run)
 
     def checkpoint(self, stages: tuple[str, ...], run: str | None = None) -> Checkpoint:
-        asked = self.settings.checkpoint or (self.placement.source and str(self.placement.source))
+        asked = self.settings.checkpoint or (str(self.placement.source) if self.placement.source else None)
         checkpoint = find_checkpoint(self.workdir, asked, stages, run)
         announce(checkpoint, self.settings.model, self.settings.data.tokenizer)
         return checkpoint

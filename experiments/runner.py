@@ -16,7 +16,11 @@ from tenfold.experiments.stages import RUNNERS
 from tenfold.experiments.summary import write_summary
 from tenfold.pipeline.interrupts import StoppedError
 
-_STATUSES = {GateFailedError: "incorrect", UnsupportedError: "unsupported", UnavailableError: "unavailable"}
+_STATUSES: dict[type[Exception], str] = {
+    GateFailedError: "incorrect",
+    UnsupportedError: "unsupported",
+    UnavailableError: "unavailable",
+}
 _OUT_OF_MEMORY = (
     "Out of memory. Saved checkpoints are intact. Close other programs or raise memory_gib, then run the same command; "
     "in training, a lower train.micro_batch or train.activation_checkpointing=true needs less."

@@ -135,7 +135,7 @@ class Responder:
 
     def chat(self, out: TextIO) -> list[Reply]:
         say("Each line is a new prompt. Ctrl-C stops a reply, and Ctrl-D leaves.")
-        replies = []
+        replies: list[Reply] = []
         while True:
             try:
                 print("> ", end="", file=sys.stderr, flush=True)

@@ -92,7 +92,9 @@ def pretraining_job(
         say("The corpus has no validation split, so there will be no validation loss and no best checkpoint.")
     return Job(
         run,
-        Lineage("pretrain", model, seed, tokens.fingerprint, tokens.manifest.source, base and base.fingerprint),
+        Lineage(
+            "pretrain", model, seed, tokens.fingerprint, tokens.manifest.source, base.fingerprint if base else None
+        ),
         tokens.tokenizer,
         data,
         base.weights if base else lambda: initial_weights(model, seed),

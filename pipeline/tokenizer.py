@@ -24,11 +24,11 @@ class Tokenizer:
             raise UserError(f"{origin} cannot be read ({error}). Give a Hugging Face {FILE_NAME}.") from None
         self._inner.no_truncation()
         self._inner.no_padding()
-        ends = [token for token in _END_TOKENS if self._inner.token_to_id(token) is not None]
+        ends = {token: found for token in _END_TOKENS if (found := self._inner.token_to_id(token)) is not None}
         require(bool(ends), f"{origin} has no end-of-text token. Add one of these to it: {' '.join(_END_TOKENS)}")
-        self.end_id: int = self._inner.token_to_id(ends[0])
+        end_token, self.end_id = next(iter(ends.items()))
         # A special token's spelling in a user's text is just text.
-        self._inner.add_special_tokens(ends[:1])
+        self._inner.add_special_tokens([end_token])
         self._inner.encode_special_tokens = True
         self.size: int = max(self._inner.get_vocab().values()) + 1
 

@@ -28,7 +28,7 @@ _CAUSALITY_LIMIT = 1e-6  # of logits whose RMS is about 1
 class Deviation(NamedTuple):
     error: float  # RMS of the difference from the reference
     size: float  # RMS of the reference
-    count: int
+    elements: int
 
 
 Deviations = dict[str, dict[str, Deviation]]  # by check, then by tensor
@@ -70,7 +70,7 @@ def judge(candidate: Deviations, eager: Deviations, precision: str) -> list[Chec
 
 
 def _judge_check(check: str, candidate: dict[str, Deviation], eager: dict[str, Deviation], bar: Bar) -> Check:
-    whole = math.sqrt(sum(d.size**2 * d.count for d in eager.values()) / sum(d.count for d in eager.values()))
+    whole = math.sqrt(sum(d.size**2 * d.elements for d in eager.values()) / sum(d.elements for d in eager.values()))
     cap = bar.cap
     if check in ("loss", "loss_curve"):
         cap = min(cap, _LOSS_CAP)

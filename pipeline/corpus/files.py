@@ -38,7 +38,8 @@ def list_corpus_files(corpus: Path) -> list[Path]:
     require(corpus.exists(), f"data.corpus={corpus} does not exist. Give a dump, a text or JSONL file, or a folder.")
     if not corpus.is_dir():
         return [corpus]
-    files, passed_over = [], []
+    files: list[Path] = []
+    passed_over: list[Path] = []
     for path in sorted(corpus.rglob("*")):
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(corpus).parts):
             wanted = content_suffix(path) in _SUFFIXES and "multistream-index" not in path.name

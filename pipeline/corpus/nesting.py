@@ -28,7 +28,8 @@ def outermost(text: str, delimiters: re.Pattern[str], opening: str) -> list[tupl
 
 
 def replace_outermost(text: str, delimiters: re.Pattern[str], opening: str, render: Callable[[str], str]) -> str:
-    pieces, position = [], 0
+    pieces: list[str] = []
+    position = 0
     for start, end in outermost(text, delimiters, opening):
         pieces += (text[position:start], render(text[start:end]))
         position = end

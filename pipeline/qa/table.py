@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Literal
 
 from tenfold.errors import UserError
 from tenfold.pipeline.data import DataConfig
@@ -21,7 +22,7 @@ _EXCEL_TEXT = re.compile(r'="(.*)"', re.DOTALL)  # how a sheet keeps the zeros o
 def _rows(text: str, separator: str, quoted: bool = True) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line on which it starts. csv.Error gives that line as its argument."""
     csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_ROW_CHARS))
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     lines = [*io.StringIO(text, newline=""), "\n"]  # one more, so that a quote left open on the last line runs on
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)
     start = 1

@@ -36,7 +36,7 @@ class TrainingData(Protocol):
     samples_per_step: int
     samples_per_epoch: int
     tokens_per_epoch: int
-    step_shapes: Sequence[Shape]
+    step_shapes: list[Shape]
 
     def step_rows(self, position: int) -> Rows: ...
 

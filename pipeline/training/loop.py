@@ -72,7 +72,8 @@ def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda:
         if latest:
             job.run.check_same(latest.lineage, job.lineage)
         progress = latest.progress if latest else Progress()
-        result = TrainResult(progress.step + 1, progress.step, _total_steps(job, progress), latest and latest.folder)
+        result = TrainResult(progress.step + 1, progress.step, _total_steps(job, progress))
+        result.checkpoint = latest.folder if latest else None
         require_room_for_state(backend, job.model)
         state = latest.train_state() if latest else TrainState(job.starting_weights())
         if progress.step >= result.total_steps:

@@ -159,3 +159,13 @@ def test_prepared_tokens_are_found_by_their_corpus_or_their_folder(cli, refused)
     assert (
         cli(*PRETRAIN, "train.steps=1", f"data.corpus={folder}", "workdir=elsewhere").record.metrics["data"] == "a.txt"
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_gpu_that_really_runs_out_gets_a_smaller_micro_batch(cli, refused, monkeypatch, backend):
+    monkeypatch.setattr(EagerBackend, "activation_bytes", lambda *arguments: 1)
+    keys = ["stage=pretrain", f"backend={backend}", "model.vocab_size=200000", "memory_gib=3.5", "gate.enabled=false"]
+    ran = cli(*keys, "train.steps=2")
+    assert "did not fit" in ran.err and ran.record.peak_gib < 3.5
+    assert "Out of memory" in refused(*keys, "train.micro_batch=14", "run=b")
