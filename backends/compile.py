@@ -78,10 +78,13 @@ class CompileBackend(EagerBackend):
         return f"{engine}, {self.training_attention(config)} attention, fused AdamW"
 
     def lower_for_training(self, model: Transformer) -> Transformer:
+        from tenfold.backends.exact_sums import ExactSums  # importing Inductor takes seconds
+
         model = super().lower_for_training(model)
+        options = {} if self.device.is_gpu else {"post_grad_custom_post_pass": ExactSums()}
         for block in model.blocks:
-            block.forward = _compiled(block.forward)
-        model.summed_loss = _compiled(model.summed_loss)  # type: ignore[method-assign]
+            block.forward = _compiled(block.forward, **options)
+        model.summed_loss = _compiled(model.summed_loss, **options)  # type: ignore[method-assign]
         return model
 
     def _lower_for_decoding(self, model: Transformer) -> Transformer:

@@ -43,6 +43,11 @@ def test_passes_the_gate_for_every_switch(name, device, config):
     assert_gate_passes(create_backend(name, open_device(device)), config)
 
 
+def test_passes_the_gate_where_a_gradient_sums_thousands_of_tokens(name, device):
+    result = run_gate(create_backend(name, open_device(device), "fp32"), replace(GPT2_STYLE, context=2048), "train")
+    assert result.passed, result.table()
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_passes_the_gate_in_16_bits_with_activation_checkpointing(name, device, precision):
     backend = create_backend(name, open_device(device), precision)
