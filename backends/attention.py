@@ -34,7 +34,7 @@ KERNELS: dict[str, Attend] = {
 # cuDNN plans anew for every key length, and decoding meets a new one at each token.
 decode_attention = _pinned(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
-_PROBE_TOKENS = 16_384  # enough work that launching it costs less than running it
+_PROBE_TOKENS = 65_536  # with less work on a fast card, the probe times the host and its choice is chance
 _MARGIN = 0.95  # a later kernel must win clearly, so that noise does not change the choice between runs
 
 
@@ -87,4 +87,4 @@ def _time_kernel(attend: Attend, config: ModelConfig, device: Device, precision:
         if is_out_of_memory(error):
             raise
         return float("inf")
-    return min(run(10) for _ in range(3)) if device.is_gpu else 0.0
+    return min(run(4) for _ in range(3)) if device.is_gpu else 0.0
