@@ -75,6 +75,8 @@ class CompileBackend(EagerBackend):
         engine = "Inductor, captured" if self.style.captured else "Inductor"
         if work == "decode":
             return f"{engine}, after an eager prefill"
+        if work == "evaluate":
+            return f"Inductor, {self.training_attention(config)} attention"
         return f"{engine}, {self.training_attention(config)} attention, fused AdamW"
 
     def lower_for_training(self, model: Transformer) -> Transformer:

@@ -27,6 +27,8 @@ class Device:
     torch: torch.device
     name: str
     memory_cap: int | None = None  # bytes
+    automatic: bool = False  # nobody named it, so a backend with its own runtime may choose another
+    outside_torch: bool = False  # such a runtime holds the memory, and torch cannot measure it
 
     @property
     def is_gpu(self) -> bool:
@@ -70,6 +72,9 @@ class Device:
         return properties.major >= 8
 
     def choose_precision(self, asked: str) -> str:
+        require(
+            asked != "int8", "int8 is a format for weights. Use backend=onnx backend.int8=true, or export.weights=int8."
+        )
         require_choice("precision", asked, ("auto", *DTYPES))
         if asked == "auto":
             return "bf16" if self.has_fast_bf16() else "fp16" if self.is_gpu else "fp32"
@@ -89,7 +94,7 @@ def open_device(asked: str = "auto", memory_gib: float | None = None) -> Device:
     assert match is not None
     cap = None if memory_gib is None else int(memory_gib * GIB)
     if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
-        return Device(torch.device("cpu"), _cpu_name(), cap)
+        return Device(torch.device("cpu"), _cpu_name(), cap, asked == "auto")
     index, count = int(match[1] or 0), torch.cuda.device_count()
     if index >= count:
         raise UnavailableError(
@@ -100,7 +105,7 @@ def open_device(asked: str = "auto", memory_gib: float | None = None) -> Device:
     properties = torch.cuda.get_device_properties(index)
     allowed = properties.total_memory if cap is None else max(0, cap - _DRIVER_BYTES)
     torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / properties.total_memory), index)
-    return Device(torch.device("cuda", index), properties.name, cap)
+    return Device(torch.device("cuda", index), properties.name, cap, asked == "auto")
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -7,8 +7,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tenfold.backends.attention import KERNELS, check_attention_option, choose_attention, decode_attention
 from tenfold.backends.device import DTYPES, Device
-from tenfold.backends.interface import Backend, Decoder, Trainer, TrainerSpec, TrainState, Work
+from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
 from tenfold.backends.torch_decoder import TorchDecoder
+from tenfold.backends.torch_evaluator import TorchEvaluator
 from tenfold.backends.torch_trainer import StepStyle, TorchTrainer
 from tenfold.model.config import ModelConfig
 from tenfold.model.operations import Attend, written_out_attention
@@ -33,6 +34,7 @@ def set_attention(model: Transformer, attend: Attend) -> Transformer:
 
 
 class EagerBackend:
+    quantized = False
     loss_bytes_per_logit = 14  # the logits, their fp32 log-softmax and two gradients, all alive at once
 
     def __init__(self, name: str, device: Device, precision: str, attention: str, style: StepStyle) -> None:
@@ -48,8 +50,10 @@ class EagerBackend:
     def provider(self, config: ModelConfig, work: Work) -> str:
         if work == "decode":
             return f"eager PyTorch, {'written_out' if self.attention == 'written_out' else 'SDPA'} attention"
-        optimizer = "fused" if self.style.fused_optimizer else "default"
-        return f"eager PyTorch, {self.training_attention(config)} attention, {optimizer} AdamW"
+        forward = f"eager PyTorch, {self.training_attention(config)} attention"
+        return (
+            f"{forward}, {'fused' if self.style.fused_optimizer else 'default'} AdamW" if work == "train" else forward
+        )
 
     def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
         size = DTYPES[self.precision].itemsize
@@ -72,6 +76,10 @@ class EagerBackend:
             for block in model.blocks:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
         return TorchTrainer(model, state, spec, self.device, self.precision, self.style)
+
+    def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
+        model = self.lower_for_training(build_model(config, weights, self.device.torch))
+        return TorchEvaluator(model, self.device, self.precision)
 
     def decoding_model(self, config: ModelConfig, weights: Weights) -> Transformer:
         attend = written_out_attention if self.attention == "written_out" else decode_attention

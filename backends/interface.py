@@ -12,7 +12,7 @@ from tenfold.model.config import ModelConfig
 from tenfold.model.operations import IGNORE
 from tenfold.model.weights import Weights
 
-Work = Literal["train", "decode"]
+Work = Literal["train", "evaluate", "decode"]
 
 
 class Shape(NamedTuple):
@@ -58,17 +58,19 @@ class StepResult(NamedTuple):
     grad_norm: float  # before clipping; if it is not finite, the step changed nothing
 
 
-class Trainer(Protocol):
-    """Ready when it is returned: compiled, with its memory claimed and its weights untouched."""
-
-    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
-        """One whole optimiser step. It returns when the device has finished."""
-
+class Evaluator(Protocol):
     def evaluate(self, batches: Sequence[Batch]) -> float:
         """The mean loss over all targets."""
 
     def logits(self, inputs: Tensor) -> Tensor:
         """(rows, length, vocab) in fp32 on the CPU, for the gate."""
+
+
+class Trainer(Evaluator, Protocol):
+    """Ready when it is returned: compiled, with its memory claimed and its weights untouched."""
+
+    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        """One whole optimiser step. It returns when the device has finished."""
 
     def state(self) -> TrainState:
         """A copy on the CPU."""
@@ -88,6 +90,7 @@ class Backend(Protocol):
     name: str
     device: Device
     precision: str
+    quantized: bool  # its weights are int8, which the gate holds to a bar of its own
 
     def check(self, work: Work) -> None:
         """Raise UnsupportedError or UnavailableError, with the reason, if it cannot do this work here."""
@@ -99,5 +102,7 @@ class Backend(Protocol):
         """An estimate of the memory that each token of a micro-batch needs in training."""
 
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer: ...
+
+    def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator: ...
 
     def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder: ...

@@ -1,6 +1,6 @@
 # `tenfold --cfg job` prints every key with its value. docs/configuration.md explains them.
 defaults:
-  - schema # the defaults of model, data, train, optimizer, sft, infer and gate, from their dataclasses
+  - schema # the defaults of model, data, train, optimizer, sft, infer, export and gate, from their dataclasses
   - _self_
   - stage: all
   - backend: eager

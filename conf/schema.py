@@ -14,6 +14,7 @@ from tenfold.errors import UserError, require
 from tenfold.experiments.settings import GateConfig, Settings
 from tenfold.model.config import ModelConfig
 from tenfold.pipeline.data import DataConfig
+from tenfold.pipeline.export import ExportConfig
 from tenfold.pipeline.infer import InferConfig
 from tenfold.pipeline.sft import SftConfig
 from tenfold.pipeline.training.config import TrainConfig
@@ -25,6 +26,7 @@ SECTIONS: dict[str, Any] = {
     "optimizer": OptimizerConfig,
     "sft": SftConfig,
     "infer": InferConfig,
+    "export": ExportConfig,
     "gate": GateConfig,
 }
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

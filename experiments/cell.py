@@ -55,7 +55,7 @@ class Cell:
         device = open_device(settings.device, settings.memory_gib)
         self.record.device = device.name
         backend = create_backend(settings.backend, device, settings.precision, **settings.backend_options)
-        self.record.precision = backend.precision
+        self.record.device, self.record.precision = backend.device.name, backend.precision
         return backend
 
     @property
@@ -74,7 +74,8 @@ class Cell:
         self.record.config["model"] = asdict(config)
 
     def note_peak(self) -> None:
-        self.record.peak_gib = self.backend.device.peak_bytes() / GIB
+        if not self.backend.device.outside_torch:
+            self.record.peak_gib = self.backend.device.peak_bytes() / GIB
 
     def gate(self, config: ModelConfig, work: Work) -> None:
         """stage=verify always runs it. Other stages take an earlier pass, the full one if there was one."""

@@ -41,13 +41,15 @@ def run_all(settings: Settings) -> int:
         read_examples(Path(settings.data.qa).expanduser(), settings.data)  # a bad file must not wait for pretraining
     source = None
     # Pretraining from a checkpoint prepares the corpus itself, with that checkpoint's tokenizer.
-    for stage in ("prepare", "verify", "pretrain", "sft", "infer")[bool(settings.checkpoint) :]:
+    for stage in ("prepare", "verify", "pretrain", "sft", "infer", "export")[bool(settings.checkpoint) :]:
         say(f"\n[{stage}]")
         checkpoint = None if source else settings.checkpoint
         gate = replace(settings.gate, quick=True) if settings.gate.quick is None else settings.gate
         record, exit_status = run_cell(
             replace(settings, stage=stage, checkpoint=checkpoint, gate=gate), Placement(source=source, unattended=True)
         )
+        if stage == "export" and record.status == "unavailable":
+            break  # ONNX is an extra, and the message has said how to install it
         if exit_status or record.metrics.get("last_step", 0) < record.metrics.get("total_steps", 0):
             return exit_status
         source = Path(record.metrics["checkpoint"]) if "checkpoint" in record.metrics else None

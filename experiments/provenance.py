@@ -49,7 +49,8 @@ def _git(*arguments: str) -> str:
 def versions() -> dict[str, str]:
     found = {"tenfold": tenfold.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     found |= {name: value for name, value in (("cuda", torch.version.cuda), ("rocm", torch.version.hip)) if value}
-    for package in ("triton", "tokenizers", "numpy"):
+    runtimes = [f"onnxruntime{build}" for build in ("", "-gpu", "-migraphx", "-rocm")]
+    for package in ("triton", "tokenizers", "numpy", "onnxscript", *runtimes):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

@@ -11,13 +11,15 @@ from tenfold.errors import UnavailableError, UnsupportedError, UserError, descri
 from tenfold.experiments import provenance
 from tenfold.experiments.cell import Cell, GateFailedError, Placement
 from tenfold.experiments.records import Record, new_id
-from tenfold.experiments.settings import Settings
+from tenfold.experiments.settings import BACKEND_FREE_STAGES, Settings
 from tenfold.experiments.stages import RUNNERS
 from tenfold.experiments.summary import write_summary
+from tenfold.pipeline.export.checks import WrongExportError
 from tenfold.pipeline.interrupts import StoppedError
 
 _STATUSES: dict[type[Exception], str] = {
     GateFailedError: "incorrect",
+    WrongExportError: "incorrect",
     UnsupportedError: "unsupported",
     UnavailableError: "unavailable",
 }
@@ -38,10 +40,11 @@ def start_record(settings: Settings) -> Record:
     record = Record(record_id, settings.comparison or record_id, settings.stage, config=config)
     record.commit, record.source = provenance.commit(), provenance.source_fingerprint()
     record.versions = provenance.versions()
-    if settings.stage != "prepare":  # which no backend affects
+    if settings.stage not in BACKEND_FREE_STAGES:
         defaults = asdict(backend_module(settings.backend).Options())
-        changed = [f"{key}={value}" for key, value in settings.backend_options.items() if value != defaults.get(key)]
-        record.backend, record.variant = settings.backend, settings.variant or " ".join(changed)
+        changed = {key: value for key, value in settings.backend_options.items() if value != defaults.get(key)}
+        label = " ".join(key if value is True else f"{key}={value}" for key, value in changed.items())
+        record.backend, record.variant = settings.backend, settings.variant or label
         record.model = settings.model.name if settings.model else ""
     return record
 

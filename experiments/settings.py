@@ -7,11 +7,14 @@ from tenfold.backends.update import OptimizerConfig
 from tenfold.errors import require, require_choice, require_positive
 from tenfold.model.config import PRESETS, ModelConfig
 from tenfold.pipeline.data import DataConfig
+from tenfold.pipeline.export import ExportConfig
 from tenfold.pipeline.infer import InferConfig
 from tenfold.pipeline.sft import SftConfig
 from tenfold.pipeline.training.config import TrainConfig
 
-STAGES = ("all", "prepare", "verify", "pretrain", "sft", "infer", "report")  # a sweep runs them in this order
+# A sweep runs them in this order.
+STAGES = ("all", "prepare", "verify", "pretrain", "sft", "evaluate", "infer", "export", "report")
+BACKEND_FREE_STAGES = ("prepare", "export")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Settings:
     sft: SftConfig = field(default_factory=SftConfig)
     infer: InferConfig = field(default_factory=InferConfig)
     gate: GateConfig = field(default_factory=GateConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, STAGES)

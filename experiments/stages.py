@@ -1,16 +1,24 @@
 """Each stage as an experiment: find its inputs, run it in a cell, and note what it measured."""
 
+import math
+import shlex
 import sys
+import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 
 from tenfold.backends.device import open_device
-from tenfold.console import say
+from tenfold.backends.interface import count_targets
+from tenfold.console import progress_bar, say
+from tenfold.errors import UnsupportedError, require
 from tenfold.experiments.cell import RAW_SAMPLES, Cell
 from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
-from tenfold.pipeline import infer, prepare, sft
+from tenfold.pipeline import export, infer, prepare, sft
 from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.pipeline.evaluate import validation_set
 from tenfold.pipeline.held_tokens import hold
 from tenfold.pipeline.pretrain import pretraining_job
 from tenfold.pipeline.qa.reading import find_examples, held_examples_path
@@ -40,7 +48,13 @@ def run_verify(cell: Cell) -> None:
     config = cell.checkpoint(("pretrain", "sft")).model if cell.settings.checkpoint else cell.settings.new_model
     cell.note_model(config)
     cell.backend.device.reset_peak()
-    cell.gate(config, "train")
+    try:
+        cell.backend.check("train")
+    except UnsupportedError:
+        say(f"{cell.backend.name} does not train, so its evaluation and decoding are checked.")
+        cell.gate(config, "evaluate")
+    else:
+        cell.gate(config, "train")
     cell.gate(config, "decode")
     cell.note_peak()
     say(f"{cell.backend.name} passes the gate in {cell.backend.precision} on {cell.backend.device.name}.")
@@ -88,6 +102,28 @@ def run_sft(cell: Cell) -> None:
         )
 
 
+def run_evaluate(cell: Cell) -> None:
+    settings, record = cell.settings, cell.record
+    checkpoint = cell.checkpoint(("pretrain", "sft"), settings.run)
+    cell.note_model(checkpoint.model)
+    cell.backend.check("evaluate")
+    validation = validation_set(checkpoint, settings.data, settings.sft, cell.workdir, settings.train.eval_steps)
+    cell.gate(checkpoint.model, "evaluate")
+    cell.backend.device.reset_peak()
+    evaluator, seconds, summed = cell.backend.evaluator(checkpoint.model, checkpoint.weights()), [], 0.0
+    for batch in progress_bar(iterable=validation.batches, desc="evaluate"):
+        started = time.perf_counter()
+        summed += evaluator.evaluate([batch]) * count_targets([batch])
+        seconds.append(time.perf_counter() - started)
+    loss, sizes = summed / validation.targets, [batch.inputs.numel() for batch in validation.batches]
+    require(math.isfinite(loss), "The loss is NaN or infinite. Try precision=fp32, or an earlier checkpoint.")
+    cell.note_peak()
+    record.set_rate(median_rate(sizes, seconds))
+    record.tokens_per_step = max(sizes)
+    record.metrics = {"data": validation.name, "targets": validation.targets, "validation_loss": loss}
+    say(f"Validation loss {loss:.4f}, on {validation.targets:,} tokens of {validation.name}.")
+
+
 def run_infer(cell: Cell) -> None:
     settings, record, config = cell.settings, cell.record, cell.settings.infer
     checkpoint = cell.checkpoint(("pretrain", "sft"), settings.run)
@@ -102,7 +138,7 @@ def run_infer(cell: Cell) -> None:
     cell.backend.device.reset_peak()
     replies = responder.chat(sys.stdout) if prompt is None else [responder.reply(prompt, sys.stdout)]
     cell.note_peak()
-    seconds = [time for reply in replies for time in reply.token_seconds[1:]]
+    seconds = [taken for reply in replies for taken in reply.token_seconds[1:]]
     record.set_rate(median_rate([1] * len(seconds), seconds))
     record.tokens_per_step = 1
     record.metrics = {
@@ -112,11 +148,36 @@ def run_infer(cell: Cell) -> None:
         "new_tokens": sum(len(reply.token_seconds) for reply in replies),
     }
     record.raw = {
-        "first_token_seconds": [time for reply in replies for time in reply.token_seconds[:1]],
-        "token_seconds": [round(time, 7) for time in seconds[:RAW_SAMPLES]],
+        "first_token_seconds": [taken for reply in replies for taken in reply.token_seconds[:1]],
+        "token_seconds": [round(taken, 7) for taken in seconds[:RAW_SAMPLES]],
     }
     if record.tokens_per_s:
         say(f"{record.metrics['new_tokens']:,} tokens, at {record.tokens_per_s:,.0f} tokens/s.")
+
+
+def run_export(cell: Cell) -> None:
+    settings, record, started = cell.settings, cell.record, time.perf_counter()
+    weight_format = settings.export.weight_format(settings.precision)
+    record.backend, record.variant = "onnx", settings.variant or ("int8" if weight_format == "int8" else "")
+    record.precision = "fp16" if weight_format == "fp16" else "fp32"
+    record.device, record.provider = open_device("cpu").name, "ONNX Runtime, CPUExecutionProvider"
+    checkpoint = cell.checkpoint(("pretrain", "sft"), settings.run)
+    cell.note_model(checkpoint.model)
+    default = cell.placement.folder or cell.workdir / "export" / weight_format
+    folder = Path(settings.export.dir).expanduser() if settings.export.dir else default
+    validation = partial(validation_set, checkpoint, settings.data, settings.sft, cell.workdir, steps=1)
+    report = export.export(checkpoint, folder, weight_format, settings.export, settings.infer, validation)
+    record.gate, record.gate_scope = "pass", "export"
+    record.metrics = {
+        "folder": str(folder),
+        "seconds": time.perf_counter() - started,
+        "bytes": sum(path.stat().st_size for path in folder.iterdir()),
+        "differences": [asdict(difference) for difference in report.differences],
+    }
+    if loss := report.loss:
+        record.metrics |= {"data": loss.data, "targets": loss.targets, "pytorch_loss": loss.pytorch}
+        record.metrics |= {"validation_loss": loss.exported, "loss_change": loss.change}
+    say(f"{report.text()}\nExported to {folder}. Try it with: python {shlex.quote(str(folder / 'generate.py'))}")
 
 
 RUNNERS: dict[str, Callable[[Cell], None]] = {
@@ -124,5 +185,7 @@ RUNNERS: dict[str, Callable[[Cell], None]] = {
     "verify": run_verify,
     "pretrain": run_pretrain,
     "sft": run_sft,
+    "evaluate": run_evaluate,
     "infer": run_infer,
+    "export": run_export,
 }

@@ -32,7 +32,7 @@ _FIELDS = [
     "provider",
     "reason",
 ]
-_METRICS = ("startup_seconds", "tflops", "validation_loss", "exact_match", "f1")
+_METRICS = ("startup_seconds", "tflops", "validation_loss", "loss_change", "exact_match", "f1")
 _WHOLE_NUMBERS = ("world_size", "context", "tokens_per_step", "first_step")
 _SAME_WORK = ["comparison", "device", "world_size", "stage", "architecture", "tokens_per_step"]
 

@@ -14,6 +14,8 @@ from tenfold.experiments.settings import STAGES, Settings
 from tenfold.experiments.summary import comparison_text
 from tenfold.pipeline.interrupts import deferred_signals, exit_with_parent, raise_on_sigterm
 
+_TRAINED = ["sft", "pretrain"]
+
 
 def run_sweep(cells: Sequence[Settings]) -> int:
     """Returns the exit status: 1 if a cell failed or was incorrect, but 0 if it was unsupported or unavailable."""
@@ -27,7 +29,7 @@ def run_sweep(cells: Sequence[Settings]) -> int:
             record = start_record(settings)
             say(f"\n[{number}/{len(ordered)}] {settings.stage} {record.backend} {record.variant}".rstrip())
             folder = Path(settings.workdir).expanduser() / "sweeps" / sweep_id
-            wanted = {"sft": ["pretrain"], "infer": ["sft", "pretrain"]}.get(settings.stage, [])
+            wanted = {"prepare": [], "verify": [], "pretrain": [], "sft": ["pretrain"]}.get(settings.stage, _TRAINED)
             source = next(filter(None, (sources.get((settings.model, stage)) for stage in wanted)), None)
             placement = Placement(folder / f"{number}-{settings.stage}-{settings.backend}", source, unattended=True)
             process = multiprocessing.get_context("spawn").Process(target=_cell, args=(settings, placement, record))
@@ -47,12 +49,16 @@ def run_sweep(cells: Sequence[Settings]) -> int:
 
 
 def _in_stage_order(cells: Sequence[Settings]) -> list[Settings]:
-    """No backend affects preparing, so it is done once."""
-    kept: list[Settings] = []
-    for cell in sorted(cells, key=lambda cell: STAGES.index(cell.stage)):
-        if cell.stage != "prepare" or not any((cell.data, cell.workdir) == (c.data, c.workdir) for c in kept):
-            kept.append(cell)
-    return kept
+    """Work that no backend affects is done once."""
+    kept: dict[object, Settings] = {}
+    for index, cell in enumerate(sorted(cells, key=lambda cell: STAGES.index(cell.stage))):
+        work: object = index
+        if cell.stage == "prepare":
+            work = (cell.data, cell.workdir)
+        elif cell.stage == "export":
+            work = (cell.workdir, cell.model, cell.checkpoint, cell.export, cell.export.weight_format(cell.precision))
+        kept.setdefault(work, cell)
+    return list(kept.values())
 
 
 def _cell(settings: Settings, placement: Placement, record: Record) -> None:

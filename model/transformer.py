@@ -99,8 +99,8 @@ class Transformer(nn.Module):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        projection = self.embedding if self.head is None else self.head
-        return nn.functional.linear(self.final_norm(hidden), projection.weight)
+        hidden = self.final_norm(hidden)
+        return nn.functional.linear(hidden, self.embedding.weight) if self.head is None else self.head(hidden)
 
     def summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return operations.summed_cross_entropy(self.logits(hidden), targets)

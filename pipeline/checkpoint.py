@@ -90,6 +90,10 @@ class Checkpoint:
         """Ours, or a Hugging Face GPT-2 folder."""
         if not (folder / STATE).exists() and (folder / "config.json").exists():
             return cls(folder, Lineage("imported", read_gpt2_config(folder), 0, "", ""), Progress())
+        require(
+            not (folder / "export.json").exists(),
+            f"{folder} is an export, not a checkpoint. Run its generate.py, or give the checkpoint that it came from.",
+        )
         content = storage.read_versioned(folder / STATE, "checkpoint", FORMAT_VERSION, fix=_fix(folder))
         try:
             lineage = Lineage(

@@ -12,13 +12,13 @@ from tenfold.model.config import ModelConfig, round_up
 from tenfold.model.weights import initial_weights
 from tenfold.pipeline import sample
 from tenfold.pipeline.checkpoint import Checkpoint, Lineage
-from tenfold.pipeline.shards import TokenSet
+from tenfold.pipeline.shards import TokenSet, TokenStream
 from tenfold.pipeline.training.batches import Row, Rows, shuffled
 from tenfold.pipeline.training.config import TrainConfig
 from tenfold.pipeline.training.loop import Job
 from tenfold.pipeline.workdir import RunFolder
 
-_DEFAULT_SEQUENCES = 16
+DEFAULT_SEQUENCES = 16
 _SAMPLE_EPOCHS = 40  # one epoch of the bundled sample is two steps
 
 
@@ -30,7 +30,7 @@ class TextWindows:
         self.context, self.seed = context, seed
         self.samples_per_epoch = (len(self.train) - 1) // context
         self.tokens_per_epoch = self.samples_per_epoch * context
-        self.tokens_per_step = tokens_per_step or context * max(1, min(_DEFAULT_SEQUENCES, self.samples_per_epoch))
+        self.tokens_per_step = tokens_per_step or context * max(1, min(DEFAULT_SEQUENCES, self.samples_per_epoch))
         self.samples_per_step, extra = divmod(self.tokens_per_step, context)
         require(
             extra == 0,
@@ -55,11 +55,15 @@ class TextWindows:
         return Rows([self._window(position + offset) for offset in range(self.samples_per_step)], self.context)
 
     def validation_rows(self, steps: int) -> list[Rows]:
-        """The same windows every time, spread over the whole split."""
-        windows = max(0, -(-(len(self.validation) - 1) // self.context))
-        count = min(windows, steps * self.samples_per_step)
-        starts = (index * windows // count * self.context for index in range(count))
-        return [Rows([Row(self.validation.read(start, self.context + 1)) for start in starts], self.context)]
+        return [validation_windows(self.validation, self.context, steps * self.samples_per_step)]
+
+
+def validation_windows(stream: TokenStream, context: int, most: int) -> Rows:
+    """The same windows every time, spread over the whole split."""
+    windows = max(0, -(-(len(stream) - 1) // context))
+    count = min(windows, most)
+    starts = (index * windows // count * context for index in range(count))
+    return Rows([Row(stream.read(start, context + 1)) for start in starts], context)
 
 
 def fit_vocabulary(model: ModelConfig, tokens: TokenSet) -> ModelConfig:

@@ -9,13 +9,18 @@ from tenfold.backends.device import GIB
 from tenfold.backends.interface import Backend, Work
 from tenfold.errors import require
 from tenfold.experiments.gate.judge import Check, judge, measure
-from tenfold.experiments.gate.reference import decoding_reference, training_reference
-from tenfold.experiments.gate.trial import make_trial, observe_decoding, observe_training
+from tenfold.experiments.gate.reference import decoding_reference, evaluation_reference, training_reference
+from tenfold.experiments.gate.trial import make_trial, observe_decoding, observe_evaluation, observe_training
 from tenfold.model.config import ModelConfig
 from tenfold.model.weights import parameter_count
 
 _QUICK_LAYERS = 2  # every layer runs the same code, and two show that they don't share what they shouldn't
 _QUICK_CPU_LENGTH = 64
+_SIDES = {
+    "train": (observe_training, training_reference),
+    "evaluate": (observe_evaluation, evaluation_reference),
+    "decode": (observe_decoding, decoding_reference),
+}
 
 
 @dataclass(frozen=True)
@@ -59,14 +64,14 @@ def run_gate(
     if work == "train":
         _require_host_memory(backend, config, length, activation_checkpointing)
     trial = make_trial(config, length, seed, activation_checkpointing)
-    observe = observe_training if work == "train" else observe_decoding
-    reference = (training_reference if work == "train" else decoding_reference)(trial, device)
+    observe, refer = _SIDES[work]
+    reference = refer(trial, device)
     sides = []
     for side in (create_backend("eager", device, backend.precision), backend):
         device.release()
         sides.append(measure(observe(side, trial), reference, device))
     device.release()
-    checks = judge(sides[1], sides[0], backend.precision)
+    checks = judge(sides[1], sides[0], backend.precision, backend.quantized)
     return GateResult(work, "quick" if quick else "full", config.layers, length, checks)
 
 

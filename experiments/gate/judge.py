@@ -20,6 +20,7 @@ class Bar(NamedTuple):
 
 
 BARS = {"fp32": Bar(2, 1e-6, 1e-4), "bf16": Bar(3, 1e-3, 8e-2), "fp16": Bar(3, 2e-4, 2e-2)}
+QUANTIZED_BAR = Bar(math.inf, 1e-3, 8e-2)  # eager has no such error to compare with, so only bf16's cap holds
 _LOSS_CAP = 1e-2  # a loss averages many errors, and on random weights even a broken model's is not far off
 _UPDATE_CAP = 5e-3  # an update is a small difference of fp32 weights, so their rounding looms large in it
 _CAUSALITY_LIMIT = 1e-6  # of logits whose RMS is about 1
@@ -65,8 +66,9 @@ def measure(observations: Iterable[Observation], reference: Reference, device: D
     return deviations
 
 
-def judge(candidate: Deviations, eager: Deviations, precision: str) -> list[Check]:
-    return [_judge_check(name, candidate[name], eager[name], BARS[precision]) for name in eager]
+def judge(candidate: Deviations, eager: Deviations, precision: str, quantized: bool = False) -> list[Check]:
+    bar = QUANTIZED_BAR if quantized else BARS[precision]
+    return [_judge_check(name, candidate[name], eager[name], bar) for name in eager]
 
 
 def _judge_check(check: str, candidate: dict[str, Deviation], eager: dict[str, Deviation], bar: Bar) -> Check:

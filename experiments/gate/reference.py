@@ -38,13 +38,17 @@ def _accumulate(model: Transformer, batches: list[Batch], device: Device) -> flo
     return total
 
 
-def training_reference(trial: Trial, device: Device) -> Reference:
-    model, config = _model(trial, device), trial.spec.optimizer
-    with torch.no_grad():
-        logits = torch.cat([model(row[None].to(device.torch)).cpu() for row in trial.probe.inputs])
+@torch.no_grad()
+def evaluation_reference(trial: Trial, device: Device) -> Reference:
+    model = _model(trial, device)
+    logits = torch.cat([model(row[None].to(device.torch)).cpu() for row in trial.probe.inputs])
     loss = _summed_loss(logits, trial.probe.targets) / count_targets([trial.probe])
-    reference: Reference = {"logits": {"logits": logits}, "loss": {"evaluation": loss[None]}}
+    return {"logits": {"logits": logits}, "loss": {"evaluation": loss[None]}}
 
+
+def training_reference(trial: Trial, device: Device) -> Reference:
+    reference = evaluation_reference(trial, device)
+    model, config = _model(trial, device), trial.spec.optimizer
     for block in model.blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     parameters = dict(model.named_parameters())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tenfold.backends.interface import Backend, Batch, Shape, TrainerSpec, TrainState
+from tenfold.backends.interface import Backend, Batch, Evaluator, Shape, TrainerSpec, TrainState
 from tenfold.backends.update import MOMENTS, OptimizerConfig
 from tenfold.model.config import ModelConfig
 from tenfold.model.operations import IGNORE
@@ -63,16 +63,24 @@ def _random_weights(config: ModelConfig, generator: torch.Generator) -> Weights:
     return weights
 
 
-def observe_training(backend: Backend, trial: Trial) -> Iterator[Observation]:
-    """Through the backend's real step. Observations come one at a time, because each is as large as the model."""
-    trainer = backend.trainer(trial.config, TrainState(trial.weights), trial.spec)
-    logits = trainer.logits(trial.probe.inputs)
+def _observe_forward(evaluator: Evaluator, trial: Trial) -> Iterator[Observation]:
+    logits = evaluator.logits(trial.probe.inputs)
     yield "logits", {"logits": logits}
     half = trial.probe.shape.length // 2
     other_future = trial.probe.inputs.clone()
     other_future[:, half:] = (other_future[:, half:] + 1) % trial.config.vocab_size
-    yield "causality", {"leak": trainer.logits(other_future)[:, :half] - logits[:, :half]}
-    yield "loss", {"evaluation": torch.tensor([trainer.evaluate([trial.probe])], dtype=torch.float64)}
+    yield "causality", {"leak": evaluator.logits(other_future)[:, :half] - logits[:, :half]}
+    yield "loss", {"evaluation": torch.tensor([evaluator.evaluate([trial.probe])], dtype=torch.float64)}
+
+
+def observe_evaluation(backend: Backend, trial: Trial) -> Iterator[Observation]:
+    return _observe_forward(backend.evaluator(trial.config, trial.weights), trial)
+
+
+def observe_training(backend: Backend, trial: Trial) -> Iterator[Observation]:
+    """Through the backend's real step. Observations come one at a time, because each is as large as the model."""
+    trainer = backend.trainer(trial.config, TrainState(trial.weights), trial.spec)
+    yield from _observe_forward(trainer, trial)
 
     results = [trainer.step(*trial.steps[0])]
     # After one update the first moment is the clipped gradient times a constant.

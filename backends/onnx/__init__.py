@@ -1,0 +1,98 @@
+"""The exported graph on ONNX Runtime. It evaluates and decodes, and does not train."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tenfold.backends.device import Device
+from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
+from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
+from tenfold.model.config import ModelConfig
+from tenfold.model.weights import Weights
+
+if TYPE_CHECKING:
+    from tenfold.backends.onnx.runner import GraphRunner
+
+_CANNOT_TRAIN = "backend=onnx does not train. Train on eager or compile, then use it for stage=infer or stage=evaluate."
+
+
+@dataclass(frozen=True)
+class Options:
+    provider: str = "auto"
+    int8: bool = False
+    static_shapes: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("backend.provider", self.provider, ("auto", "migraphx", "rocm", "cuda", "cpu"))
+
+
+def missing_packages() -> list[str]:
+    return [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]
+
+
+def require_installed() -> None:
+    if missing := missing_packages():
+        raise UnavailableError(f"ONNX needs packages that are not installed. Run: pip install {' '.join(missing)}")
+
+
+class OnnxBackend:
+    """It can be made without ONNX installed, so that `check` gives the reason that matters for the work at hand."""
+
+    name = "onnx"
+
+    def __init__(self, options: Options, device: Device, precision: str) -> None:
+        if precision == "bf16":
+            raise UnsupportedError("backend=onnx has no bf16 graph. Use precision=fp32 or fp16.")
+        require(precision != "fp16" or not options.int8, "Set precision=fp16 or backend.int8=true, not both.")
+        self.options, self.quantized = options, options.int8
+        self.chosen, self.device, self.problem = "cpu", device, ""
+        try:
+            require_installed()
+            from tenfold.backends.onnx.placement import place
+
+            self.chosen, self.device = place(options.provider, device)
+        except UnavailableError as error:
+            self.problem = str(error)
+        if precision == "auto":
+            precision = "fp32" if self.chosen == "cpu" or options.int8 else "fp16"
+        self.precision = device.choose_precision(precision)
+        self.weight_format = "int8" if options.int8 else self.precision
+
+    def check(self, work: Work) -> None:
+        if work == "train":
+            raise UnsupportedError(_CANNOT_TRAIN)
+        if self.problem:
+            raise UnavailableError(self.problem)
+
+    def provider(self, config: ModelConfig, work: Work) -> str:
+        from tenfold.backends.onnx.engine import PROVIDERS
+
+        shapes = "static" if self.options.static_shapes or self.chosen != "cpu" else "dynamic"
+        return f"ONNX Runtime, {PROVIDERS[self.chosen][0]}, {self.weight_format} weights, {shapes} shapes"
+
+    def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
+        raise UnsupportedError(_CANNOT_TRAIN)
+
+    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
+        raise UnsupportedError(_CANNOT_TRAIN)
+
+    def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
+        return self._runner(config, weights, batch=1)
+
+    def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
+        runner = self._runner(config, weights, batch)
+        runner.warm_up()
+        return runner
+
+    def _runner(self, config: ModelConfig, weights: Weights, batch: int) -> "GraphRunner":
+        self.check("decode")
+        from tenfold.backends.onnx.runner import GraphRunner
+        from tenfold.backends.onnx.store import stored_graph
+
+        with stored_graph(config, weights, self.weight_format) as folder:
+            index, static = self.device.torch.index or 0, self.options.static_shapes
+            return GraphRunner(folder, self.chosen, batch, index, static, compiled_dir=folder / "migraphx")
+
+
+def create(options: Options, device: Device, precision: str) -> Backend:
+    return OnnxBackend(options, device, precision)

@@ -1,0 +1,210 @@
+"""Runs an exported graph on ONNX Runtime, with the key-value cache on the provider's device.
+
+Every export gets a copy of this file, so it may import only numpy and onnxruntime.
+"""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+FORMAT_VERSION = 1
+GRAPH_FILE, DATA_FILE, FACTS_FILE = "model.onnx", "model.onnx.data", "graph.json"
+
+# In order of preference: the provider, what ONNX Runtime calls its device, and the package that has it.
+PROVIDERS = {
+    "migraphx": ("MIGraphXExecutionProvider", "gpu", "AMD's onnxruntime-migraphx"),
+    "rocm": ("ROCMExecutionProvider", "cuda", "AMD's onnxruntime-rocm 1.22"),
+    "cuda": ("CUDAExecutionProvider", "cuda", "onnxruntime-gpu"),
+    "cpu": ("CPUExecutionProvider", "cpu", "onnxruntime"),
+}
+
+_CHUNK = 128  # prompt tokens in one run
+_PAST_MULTIPLE = 32  # so that shapes, and with them ONNX Runtime's memory plans, seldom change
+_HIDDEN = -1e30  # finite, because a compiler's fast maths may assume that nothing is infinite
+
+
+class EngineError(Exception):
+    """The message names the cause and the fix."""
+
+
+class ProviderError(EngineError):
+    """The provider is missing, or cannot run the graph."""
+
+
+def cache_names(layers: int) -> list[str]:
+    return [f"{kind}_{layer}" for layer in range(layers) for kind in ("keys", "values")]
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tenfold"
+
+
+def choose_provider(asked: str) -> str:
+    installed = [name for name, (provider, *_) in PROVIDERS.items() if provider in ort.get_available_providers()]
+    if asked not in ("auto", *installed):
+        raise ProviderError(
+            f"onnxruntime {ort.__version__} here has no {asked} provider, only {', '.join(installed)}. "
+            f"Choose one of those, or uninstall it and install {PROVIDERS[asked][2]}."
+        )
+    return installed[0] if asked == "auto" else asked
+
+
+def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        ours, newer = content["format"] == f"tenfold-{kind}", content["version"] > version
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = newer = False
+    if not ours:
+        raise EngineError(f"{path} is missing or damaged. Copy the whole folder again, or export again.")
+    if newer:
+        raise EngineError(f"{path} has a newer format. Use the scripts that came with it, or upgrade tenfold.")
+    return content
+
+
+def read_facts(folder: Path) -> dict[str, Any]:
+    """What the graph is, once its files are known to be whole."""
+    facts = read_json(folder / FACTS_FILE, "graph", FORMAT_VERSION)
+    for name in (GRAPH_FILE, DATA_FILE):
+        value = 0
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                while block := file.read(1 << 22):
+                    value = zlib.crc32(block, value)
+        if f"{value:08x}" != facts.get("checksums", {}).get(name):
+            raise EngineError(f"{folder / name} is missing or damaged. Copy the whole folder again, or export again.")
+    return facts
+
+
+class Engine:
+    """A batch of sequences that grow together.
+
+    With `static` shapes, as on every GPU, each shape has a session of its own and attention reads the whole cache under
+    a mask. Otherwise one session serves all, and reads only the part that is filled.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        provider: str = "auto",
+        *,
+        batch: int = 1,
+        device_id: int = 0,
+        threads: int = 0,
+        static: bool = False,
+        compiled_dir: Path | None = None,
+    ) -> None:
+        self.folder, self.facts, self.provider = folder, read_facts(folder), choose_provider(provider)
+        self.batch, self.threads, self.static = batch, threads, static or self.provider != "cpu"
+        self.device = (PROVIDERS[self.provider][1], 0 if self.provider == "cpu" else device_id)
+        self.compiled_dir = compiled_dir or cache_home() / "migraphx"
+        self.context, self.length = self.facts["context"], 0
+        self.chunk = min(_CHUNK, self.context)
+        self.slot = (batch, self.facts["kv_heads"], self.facts["head_dim"])
+        self._sessions: dict[tuple[int, int] | None, tuple[Any, Any]] = {}
+        self.prepare(1, 1)  # before the cache, so that a provider that cannot start is reported as that
+        # A padded chunk may run past the context.
+        shape = (self.context + self.chunk, *self.slot)
+        self._cache = {
+            name: ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32), *self.device)
+            for name in cache_names(self.facts["layers"])
+        }
+
+    def reset(self) -> None:
+        self.length = 0
+
+    def append(self, tokens: NDArray[Any], every: bool = False) -> NDArray[np.float32]:
+        """Add tokens (batch, time). Returns logits (batch, 1, vocab) after the last, or after `every` one."""
+        if self.length + tokens.shape[1] > self.context:
+            raise ValueError(f"The cache holds {self.context} tokens, and is full.")
+        starts = range(0, tokens.shape[1], self.chunk)
+        logits = [self._run(tokens[:, start : start + self.chunk], every) for start in starts]
+        return np.concatenate(logits, axis=1) if every else logits[-1]
+
+    def _run(self, tokens: NDArray[Any], every: bool) -> NDArray[np.float32]:
+        count = tokens.shape[1]
+        time = self.chunk if self.static and (count > 1 or every) else count
+        past = min(self.context, (self.length // _PAST_MULTIPLE + 1) * _PAST_MULTIPLE)
+        past = self.context if self.static else past
+        steps, padded = np.arange(time, dtype=np.int32), np.zeros((self.batch, time), np.int32)
+        padded[:, :count] = tokens
+        inputs = {
+            "tokens": padded,
+            "positions": np.minimum(self.length + steps, self.context - 1),
+            "mask": (steps > steps[:, None]) * np.float32(_HIDDEN),
+            "past_mask": (np.arange(past) >= self.length) * np.float32(_HIDDEN),
+            "wanted": steps if every else steps[count - 1 : count],
+        }
+        logits = np.empty((self.batch, len(inputs["wanted"]), self.facts["vocab_size"]), np.float32)
+        session, binding = self.prepare(time, logits.shape[1])
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        # The new slots are inside what the graph reads, but the mask hides them until the next run.
+        offset = 4 * self.length * self.slot[0] * self.slot[1] * self.slot[2]
+        for name, buffer in self._cache.items():
+            address = buffer.data_ptr()
+            binding.bind_input(name, *self.device, np.float32, (past, *self.slot), address)
+            binding.bind_output(f"new_{name}", *self.device, np.float32, (time, *self.slot), address + offset)
+        try:
+            session.run_with_iobinding(binding)
+        except Exception as error:  # the library's errors have no narrower base
+            raise self._cannot_run(error) from error
+        self.length += count
+        return logits[:, :count]
+
+    def prepare(self, time: int, wanted: int) -> tuple[Any, Any]:
+        """The session and binding for this many new tokens and rows of logits, compiled on first use."""
+        key = (time, wanted) if self.static else None
+        if key not in self._sessions:
+            session = self._open(time, wanted)
+            self._sessions[key] = session, session.io_binding()
+        return self._sessions[key]
+
+    def session_options(self, time: int, wanted: int) -> Any:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self.threads, 3
+        if self.static:
+            for name, size in (("batch", self.batch), ("time", time), ("past", self.context), ("wanted", wanted)):
+                options.add_free_dimension_override_by_name(name, size)
+        if self.provider != "cpu":
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        return options
+
+    def provider_options(self, time: int, wanted: int) -> dict[str, str]:
+        settings = {} if self.provider == "cpu" else {"device_id": str(self.device[1])}
+        if self.provider == "cuda":
+            settings["use_tf32"] = "0"  # or fp32 would not mean fp32
+        if self.provider == "migraphx":
+            # MIGraphX's own key leaves out the weights, so another checkpoint would get this one's program.
+            shape = f"batch{self.batch}-time{time}-wanted{wanted}"
+            compiled = self.compiled_dir / f"{self.facts['fingerprint']}-{self.facts['weights']}" / shape
+            compiled.mkdir(parents=True, exist_ok=True)
+            settings["migraphx_model_cache_dir"] = str(compiled)
+        return settings
+
+    def _open(self, time: int, wanted: int) -> Any:
+        provider = PROVIDERS[self.provider][0]
+        options, providers = self.session_options(time, wanted), [(provider, self.provider_options(time, wanted))]
+        try:
+            session = ort.InferenceSession(str(self.folder / GRAPH_FILE), options, providers, enable_fallback=0)
+        except Exception as error:
+            raise self._cannot_run(error) from error
+        if session.get_providers()[0] != provider:
+            raise self._cannot_run("it is listed, but did not start")
+        return session
+
+    def _cannot_run(self, error: object) -> ProviderError:
+        reason = " ".join(str(error).split())[-300:]
+        if "fallback to CPU EP" in reason:
+            reason = "it did not start, or lacks some of the operations; any log above has the detail"
+        fixes = ["Check that onnxruntime matches your drivers"]
+        fixes += ["use fp32 or fp16 weights"] * (self.facts["weights"] == "int8" and self.provider != "cpu")
+        fixes += ["choose the cpu provider"] * (self.provider != "cpu")
+        return ProviderError(f"The {self.provider} provider cannot run the graph ({reason}). {', or '.join(fixes)}.")

@@ -1,0 +1,145 @@
+"""The model as one ONNX graph that serves both prefill and decode.
+
+The graph only reads the cache, and returns the new tokens' keys and values. Both are laid out with the slot first, so
+the engine binds the outputs straight into the cache's next slots, and nothing is ever copied.
+"""
+
+import hashlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tenfold import storage
+from tenfold.backends.onnx.engine import DATA_FILE, FACTS_FILE, FORMAT_VERSION, GRAPH_FILE, cache_names
+from tenfold.backends.onnx.linears import store_weights_as
+from tenfold.model.config import ModelConfig
+from tenfold.model.transformer import Attention, Transformer
+from tenfold.model.weights import Weights, build_model
+
+OPSET = 18  # the newest whose operations MIGraphX 2.14 takes without exception
+_SOURCES = (Path(__file__).parent, Path(__file__).parents[2] / "model")
+
+
+class _CachedAttention:
+    """Stands in for every layer's `attend`, in turn: a softmax over the cache and the new tokens, never joined."""
+
+    def start(self, cache: list[Tensor], past_mask: Tensor, mask: Tensor) -> None:
+        self.cache, self.past_mask, self.mask = iter(cache), past_mask, mask
+        self.written: list[Tensor] = []
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+        keys, values = next(self.cache), next(self.cache)  # (past, batch, kv_heads, head_dim)
+        self.written += [key.permute(2, 0, 1, 3), value.permute(2, 0, 1, 3)]
+        batch, heads, time, head_dim = query.shape
+        query, mask = query * head_dim**-0.5, self.mask
+        if (group := heads // key.size(1)) > 1:  # heads that share a key become further queries, so it is not repeated
+            query, mask = query.reshape(batch, key.size(1), group * time, head_dim), torch.cat([mask] * group)
+        old = query @ keys.permute(1, 2, 3, 0) + self.past_mask
+        new = query @ key.transpose(2, 3) + mask
+        top = torch.maximum(old.amax(dim=-1, keepdim=True), new.amax(dim=-1, keepdim=True))
+        old, new = (old - top).exp(), (new - top).exp()
+        total = old.sum(dim=-1, keepdim=True) + new.sum(dim=-1, keepdim=True)
+        attended = (old @ values.permute(1, 2, 0, 3) + new @ value) / total
+        return attended.reshape(batch, heads, time, head_dim) if group > 1 else attended
+
+
+class _Step(nn.Module):
+    """docs/export.md lists the inputs and outputs."""
+
+    def __init__(self, model: Transformer) -> None:
+        super().__init__()
+        self.model, self.attention = model, _CachedAttention()
+        for module in model.modules():
+            if isinstance(module, Attention):
+                module.attend = self.attention
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, mask: Tensor, past_mask: Tensor, wanted: Tensor, cache: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        self.attention.start(cache, past_mask, mask)
+        hidden = self.model.hidden(tokens, positions[None])
+        return self.model.logits(hidden.index_select(1, wanted)), *self.attention.written
+
+
+def graph_fingerprint(config: ModelConfig, weights: Weights, weight_format: str) -> str:
+    """Changes with the weights, and with the code that lowers them."""
+    digest = hashlib.sha256(storage.digest([asdict(config), weight_format]).encode())
+    for path in (path for folder in _SOURCES for path in sorted(folder.glob("*.py"))):
+        digest.update(path.read_bytes())
+    for name in sorted(weights):
+        digest.update(weights[name].detach().contiguous().numpy().data)
+    return digest.hexdigest()[:24]
+
+
+def write_graph(config: ModelConfig, weights: Weights, weight_format: str, folder: Path) -> None:
+    """The weights always go into a file of their own, because a graph's file cannot pass 2 GB."""
+    model = build_model(config, weights)
+    store_weights_as(model, weight_format)
+    with _quiet():
+        program = _export(_Step(model).eval(), config)
+    graph = program.model.graph
+    for item in (graph, *graph, *graph.inputs, *graph.outputs, *graph.initializers.values()):
+        item.metadata_props.clear()  # stack traces, with this machine's paths in them
+    program.save(folder / GRAPH_FILE, external_data=True)
+    facts = {
+        "weights": weight_format,
+        "layers": config.layers,
+        "kv_heads": config.key_heads,
+        "head_dim": config.head_dim,
+        "context": config.context,
+        "vocab_size": config.vocab_size,
+        "fingerprint": graph_fingerprint(config, weights, weight_format),
+        "checksums": {name: storage.checksum(folder / name) for name in (GRAPH_FILE, DATA_FILE)},
+    }
+    storage.write_versioned(folder / FACTS_FILE, "graph", FORMAT_VERSION, facts)
+
+
+def _export(step: _Step, config: ModelConfig) -> Any:
+    # The sizes are distinct and above 1, so that tracing takes none of them for a constant.
+    batch, time, past, wanted = 2, 5, 7, 3
+    inputs = (
+        torch.zeros(batch, time, dtype=torch.int32),
+        torch.zeros(time, dtype=torch.int32),
+        torch.zeros(time, time),
+        torch.zeros(past),
+        torch.zeros(wanted, dtype=torch.int32),
+        [torch.zeros(past, batch, config.key_heads, config.head_dim) for _ in range(2 * config.layers)],
+    )
+    cache = [{0: "past", 1: "batch"} for _ in inputs[-1]]
+    names = cache_names(config.layers)
+    return torch.onnx.export(
+        step,
+        inputs,
+        dynamic_shapes=(
+            {0: "batch", 1: "time"},
+            {0: "time"},
+            {0: "time", 1: "time"},
+            {0: "past"},
+            {0: "wanted"},
+            cache,
+        ),
+        input_names=["tokens", "positions", "mask", "past_mask", "wanted", *names],
+        output_names=["logits", *(f"new_{name}" for name in names)],
+        opset_version=OPSET,
+        dynamo=True,
+        verbose=False,
+    )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter remarks on torchvision and on its own internals, and standard output is for generated text."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

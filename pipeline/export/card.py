@@ -1,0 +1,52 @@
+"""An export's README."""
+
+import re
+
+from tenfold.model.weights import parameter_count
+from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.pipeline.export.checks import Report
+
+
+def _literal(text: str) -> str:
+    """A user's name for something, on one line and with nothing that Markdown or HTML would act on."""
+    return re.sub(r"[^\w ,.-]|_", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
+
+
+def model_card(checkpoint: Checkpoint, weight_format: str, answers: bool, report: Report) -> str:
+    model, lineage = checkpoint.model, checkpoint.lineage
+    trained = f"for {checkpoint.progress.step:,} steps on {_literal(lineage.data_name)}"
+    origin = {"pretrain": f"Pretrained {trained}.", "sft": f"Fine-tuned {trained}."}
+    rows = "\n".join(f"| {d.prompt_length:,} | {d.rms:.1e} | {d.largest:.1e} |" for d in report.differences)
+    loss = f"\n{report.loss.text(_literal(report.loss.data))}\n" if report.loss else ""
+    return f"""# {_literal(model.name)}
+
+A language model that {"answers questions" if answers else "continues text"}, exported to ONNX by tenfold. It has \
+{parameter_count(model):,} parameters in {model.layers} layers, {weight_format} weights, and a context of \
+{model.context:,} tokens. {origin.get(lineage.stage, "Imported from a Hugging Face folder.")}
+
+What it writes may be false, and may repeat the text that it was trained on.
+
+## Run it
+
+```sh
+pip install onnxruntime numpy tokenizers
+python generate.py "{"Your question?" if answers else "Once upon a time"}"
+python generate.py --help
+```
+
+For a GPU, install AMD's `onnxruntime-migraphx` or NVIDIA's `onnxruntime-gpu` in place of `onnxruntime`.
+
+| File | Content |
+|---|---|
+| `model.onnx`, `model.onnx.data`, `graph.json` | The graph for prefill and decode, its weights, and its shapes |
+| `tokenizer.json`, `export.json` | The tokenizer, the prompt template and the generation settings |
+| `generate.py`, `engine.py` | The runner |
+
+## Checked against PyTorch
+
+On ONNX Runtime's CPU provider only. The RMS difference is a share of the logits' standard deviation.
+
+| Prompt length | RMS difference | Largest difference |
+|---:|---:|---:|
+{rows}
+{loss}"""

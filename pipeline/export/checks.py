@@ -1,0 +1,135 @@
+"""An export against PyTorch, on the checkpoint's own weights."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from tenfold.backends.device import open_device
+from tenfold.backends.interface import Decoder, Evaluator
+from tenfold.backends.torch_evaluator import TorchEvaluator
+from tenfold.errors import UserError
+from tenfold.model.transformer import Transformer
+from tenfold.model.weights import Weights, build_model
+from tenfold.pipeline import sample
+from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.pipeline.evaluate import ValidationSet
+
+LIMITS = {"fp32": 1e-4, "fp16": 2e-2, "int8": 8e-2}  # the gate's caps
+_DECODED_TOKENS = 4
+
+
+class WrongExportError(UserError):
+    """The exported graph does not compute what the checkpoint does."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of the logits after a prompt, and after a few more tokens through the cache."""
+
+    prompt_length: int
+    rms: float  # as a share of their standard deviation, since softmax ignores their mean
+    largest: float
+
+
+@dataclass(frozen=True)
+class LossChange:
+    data: str
+    targets: int
+    pytorch: float
+    exported: float
+
+    @property
+    def change(self) -> float:
+        return (self.exported - self.pytorch) / max(self.pytorch, 1e-6)
+
+    def text(self, data: str) -> str:
+        return (
+            f"Validation loss on {self.targets:,} tokens of {data}: {self.pytorch:.4f} in PyTorch, "
+            f"{self.exported:.4f} exported ({self.change:+.2%})."
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    differences: list[Difference]
+    loss: LossChange | None
+
+    def text(self) -> str:
+        lines = ["prompt length   RMS difference   largest"]
+        lines += [f"{d.prompt_length:>13,}   {d.rms:>14.1e}   {d.largest:>7.1e}" for d in self.differences]
+        lines += [self.loss.text(self.loss.data)] if self.loss else []
+        return "\n".join(lines)
+
+
+def check_export(
+    decoder: Decoder,
+    evaluator: Evaluator,
+    checkpoint: Checkpoint,
+    weights: Weights,
+    weight_format: str,
+    validation: ValidationSet | None,
+    max_loss_change: float,
+) -> Report:
+    model = build_model(checkpoint.model, weights)
+    if weight_format == "fp16":
+        _refuse_fp16_overflow(model)
+    pytorch = TorchEvaluator(model, open_device("cpu"), "fp32")
+    differences = _differences(decoder, pytorch, _probe_tokens(checkpoint))
+    advice = "Try another checkpoint" if weight_format == "fp32" else "Use export.weights=fp32"
+    # Pooled, because rounding varies from token to token, while a fault at any one length is far above every limit.
+    rms, limit = math.sqrt(sum(found.rms**2 for found in differences) / len(differences)), LIMITS[weight_format]
+    if not rms <= limit:
+        raise WrongExportError(
+            f"The {weight_format} export's logits differ from PyTorch's by {rms:.1e}, and the limit is {limit:.0e}. "
+            f"Nothing was replaced. {advice}."
+        )
+    if validation is None:
+        return Report(differences, None)
+    losses = (side.evaluate(validation.batches) for side in (pytorch, evaluator))
+    loss = LossChange(validation.name, validation.targets, *losses)
+    if not loss.change <= max_loss_change:
+        raise WrongExportError(
+            f"With {weight_format} weights the validation loss goes from {loss.pytorch:.4f} to {loss.exported:.4f} "
+            f"({loss.change:+.2%}). Nothing was replaced. {advice}, or raise export.max_loss_change."
+        )
+    return Report(differences, loss)
+
+
+def _probe_tokens(checkpoint: Checkpoint) -> Tensor:
+    """(1, context). Any text will do, and real text gives activations of a realistic size."""
+    context, text = checkpoint.model.context, sample.QA.read_text(encoding="utf-8")
+    tokens = checkpoint.tokenizer().encode(text)
+    return torch.tensor([(tokens * math.ceil(context / len(tokens)))[:context]])
+
+
+def _differences(decoder: Decoder, pytorch: Evaluator, tokens: Tensor) -> list[Difference]:
+    expected, longest = pytorch.logits(tokens)[0], tokens.size(1) - _DECODED_TOKENS
+    differences = []
+    for length in sorted({min(length, longest) for length in (1, 2, 31, 129, longest)}):
+        logits = [decoder.prefill(tokens[:, :length])]
+        logits += [decoder.decode(token) for token in tokens.T[length : length + _DECODED_TOKENS]]
+        ours, theirs = (
+            side - side.mean(dim=-1, keepdim=True)
+            for side in (torch.cat(logits), expected[length - 1 : length + _DECODED_TOKENS])
+        )
+        rms = (ours - theirs).square().mean().sqrt() / theirs.std().clamp(min=1e-30)
+        differences.append(Difference(length, float(rms), float((ours - theirs).abs().max())))
+    return differences
+
+
+def _refuse_fp16_overflow(model: Transformer) -> None:
+    """ONNX Runtime's CPU provider widens fp16 products, so it would hide an overflow that a GPU then meets."""
+
+    def watch(name: str, *tensors: Tensor) -> None:
+        largest = max(float(tensor.abs().max()) for tensor in tensors)
+        if not largest <= torch.finfo(torch.float16).max:
+            raise WrongExportError(
+                f"{name} reaches {largest:.3g}, which overflows fp16. Nothing was replaced. "
+                "Use export.weights=fp32 or int8."
+            )
+
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            module.register_forward_hook(lambda _, inputs, output, name=name: watch(name, inputs[0], output))  # type: ignore[misc]

@@ -1,0 +1,171 @@
+"""Streams text from the model in this folder. It needs only onnxruntime, numpy and tokenizers."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+try:
+    import numpy as np
+    from tokenizers import Tokenizer
+
+    from tenfold.backends.onnx.engine import PROVIDERS, Engine, EngineError, read_json
+except ModuleNotFoundError as error:
+    sys.exit(f"Error: {error.name} is missing. Run: pip install onnxruntime numpy tokenizers")
+
+FORMAT_VERSION = 1
+
+
+def parse_arguments(defaults: dict[str, Any]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompt", nargs="?", help="without it: standard input, or a chat on a terminal")
+    parser.add_argument("--prompt-file", type=Path)
+    parser.add_argument("--context-file", type=Path, help="the passage that a question is about")
+    parser.add_argument("--no-template", action="store_true", help="give the model the prompt as it is")
+    parser.add_argument("--max-new-tokens", type=int, help="default: %(default)s")
+    parser.add_argument("--temperature", type=float, help="0 is greedy; default: %(default)s")
+    parser.add_argument("--top-k", type=int, help="0 keeps every token; default: %(default)s")
+    parser.add_argument("--top-p", type=float, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--provider", choices=["auto", *PROVIDERS], default="auto")
+    parser.set_defaults(**defaults)
+    options = parser.parse_args()
+    if not (options.max_new_tokens > 0 and 0 < options.top_p <= 1):
+        parser.error("--max-new-tokens must be above 0, and --top-p above 0 and at most 1")
+    if not (0 <= options.temperature < np.inf and options.top_k >= 0 and options.seed >= 0):
+        parser.error("--temperature, --top-k and --seed must be 0 or more")
+    if options.prompt is not None and options.prompt_file:
+        parser.error("give a prompt or --prompt-file, not both")
+    return options
+
+
+def as_text(content: bytes) -> str:
+    try:
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise EngineError("The text is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def sample(logits: Any, uniform: float, temperature: float, top_k: int, top_p: float) -> int:
+    if temperature == 0:
+        return int(logits.argmax())
+    tokens = np.argpartition(-logits, top_k)[:top_k] if 0 < top_k < len(logits) else np.arange(len(logits))
+    if top_p < 1:
+        tokens = tokens[np.argsort(-logits[tokens])]
+    weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / max(temperature, 1e-30))
+    cumulative = np.cumsum(weights) / weights.sum()
+    last = min(int(np.searchsorted(cumulative, top_p)), len(tokens) - 1)
+    return int(tokens[np.searchsorted(cumulative, uniform * cumulative[last], side="right")])
+
+
+def load_tokenizers(path: Path) -> tuple[Any, Any]:
+    """One to encode and one to decode. Editing the JSON works alike in tokenizers 0.x and 1.x."""
+    try:
+        whole = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+        # A special token's spelling in a prompt is just text.
+        plain = whole | {"added_tokens": [token for token in whole["added_tokens"] if not token["special"]]}
+        pair = [Tokenizer.from_str(json.dumps(definition)) for definition in (plain, whole)]
+        encoder, decoder = (one.compile() if hasattr(one, "compile") else one for one in pair)
+    except Exception:  # the library raises nothing narrower
+        raise EngineError(f"{path} is missing or damaged. Copy the whole folder again.") from None
+    return encoder, decoder
+
+
+class Model:
+    def __init__(self, folder: Path, settings: dict[str, Any], options: argparse.Namespace) -> None:
+        self.encoder, self.decoder = load_tokenizers(folder / "tokenizer.json")
+        self.end, self.size = settings["end_id"], settings["tokenizer_size"]
+        self.template = None if options.no_template else settings["template"]
+        self.passage = as_text(options.context_file.read_bytes()).strip() if options.context_file else ""
+        self.options, self.random = options, np.random.default_rng(options.seed)
+        self.engine = Engine(folder, options.provider)
+
+    def encode(self, prompt: str) -> list[int]:
+        if not prompt.strip():
+            raise EngineError("The prompt is empty. Give one, pipe text in, or run on a terminal to chat.")
+        if self.template:
+            values = {"question": prompt.strip(), "context": self.passage}
+            frame = self.template["question_with_context" if self.passage else "question"]
+            prompt = re.sub(r"\{(question|context)\}", lambda match: values[match[1]], frame)
+        elif self.passage:
+            prompt = f"{self.passage}\n\n{prompt}"
+        tokens = self.encoder.encode(prompt.encode(errors="replace").decode(), add_special_tokens=False).ids
+        if len(tokens) > self.engine.context:
+            raise EngineError(f"The prompt has {len(tokens):,} tokens, and {self.engine.context:,} fit. Shorten it.")
+        return tokens
+
+    def generate(self, tokens: list[int]) -> Iterator[int]:
+        options = self.options
+        self.engine.reset()
+        for _ in range(options.max_new_tokens):
+            if self.engine.length == self.engine.context:
+                print("\nStopped: the model's context is full.", end="", file=sys.stderr)
+                return
+            # The model's vocabulary may be padded past the tokenizer's.
+            logits = self.engine.append(np.array([tokens]))[0, 0, : self.size]
+            if not np.isfinite(logits).all():
+                raise EngineError("The model's output is NaN or infinite. Use an fp32 export, or --provider cpu.")
+            tokens = [sample(logits, self.random.random(), options.temperature, options.top_k, options.top_p)]
+            if tokens[0] == self.end:
+                return
+            yield tokens[0]
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        """Holds back a character until all its bytes are there."""
+        seen, shown = [], 0
+        for token in tokens:
+            seen.append(token)
+            text = self.decoder.decode(seen, skip_special_tokens=False).rstrip("\ufffd")
+            text = text.lstrip() if self.template else text
+            yield text[shown:]
+            shown = max(shown, len(text))
+
+    def reply(self, prompt: str) -> None:
+        for piece in self.stream(self.generate(self.encode(prompt))):
+            print(piece, end="", flush=True)
+        print(flush=True)
+
+    def chat(self) -> None:
+        print("Each line is a new prompt. Ctrl-D leaves.\n> ", end="", file=sys.stderr, flush=True)
+        for line in sys.stdin.buffer:
+            try:
+                self.reply(line.decode(sys.stdin.encoding, "replace").rstrip("\r\n"))
+            except EngineError as error:
+                print(error, file=sys.stderr)
+            print("> ", end="", file=sys.stderr, flush=True)
+
+
+def run(folder: Path) -> None:
+    settings = read_json(folder / "export.json", "export", FORMAT_VERSION)
+    options = parse_arguments(settings["generation"])
+    prompt = as_text(options.prompt_file.read_bytes()) if options.prompt_file else options.prompt
+    model = Model(folder, settings, options)
+    print(f"Running on the {model.engine.provider} provider.", file=sys.stderr)
+    if prompt is None and sys.stdin.isatty():
+        model.chat()
+    else:
+        model.reply(as_text(sys.stdin.buffer.read()) if prompt is None else prompt)
+
+
+def main() -> int:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        run(Path(__file__).resolve().parent)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (EngineError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
