@@ -121,3 +121,8 @@ def read_versioned(path: Path, kind: str, version: int, *, fix: str) -> dict[str
     if found > version:
         raise UserError(f"{path} has format version {found}, and this release reads up to {version}. Upgrade tenfold.")
     return document
+
+
+def cache_folder() -> Path:
+    """For what can always be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tenfold"

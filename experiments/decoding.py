@@ -1,6 +1,6 @@
 """Benchmark of greedy decoding on the CPU, beside transformers' `generate` as an outside peer.
 
-`python -m tenfold.experiments.decoding GPT2_FOLDER [KEY=VALUE ...]` needs transformers, and takes workdir and results_dir.
+Usage: python -m tenfold.experiments.decoding GPT2_FOLDER [workdir=DIR] [results_dir=DIR]. It needs transformers.
 """
 
 import itertools

@@ -83,17 +83,19 @@ class Transformer(nn.Module):
         # A tied head has no parameter of its own, so nothing can be saved twice or come back untied.
         self.head = None if config.tied_embeddings else nn.Linear(config.width, config.vocab_size, bias=False)
 
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Rotary | None]:
+        x = self.embedding(tokens)
+        if self.position_embedding is not None:
+            return x + self.position_embedding(positions), None
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return x, operations.rotary_angles(positions, self.config.head_dim, self.config.rotary_base, dtype)
+
     def hidden(
         self, tokens: Tensor, positions: Tensor | None = None, cache: Sequence[LayerCache] | None = None
     ) -> Tensor:
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
-        x, rotary = self.embedding(tokens), None
-        if self.position_embedding is not None:
-            x = x + self.position_embedding(positions)
-        else:
-            dtype = torch.promote_types(x.dtype, torch.float32)
-            rotary = operations.rotary_angles(positions, self.config.head_dim, self.config.rotary_base, dtype)
+        x, rotary = self.embed(tokens, positions)
         for index, block in enumerate(self.blocks):
             x = block(x, positions, rotary, None if cache is None else cache[index])
         return x

@@ -40,7 +40,7 @@ def validation_set(
     """Held-out answers for a fine-tuned checkpoint, or else the corpus's validation split: `steps` x 16 sequences."""
     most_tokens = steps * DEFAULT_SEQUENCES * checkpoint.model.context
     tuned = checkpoint.lineage.template is not None and not data.corpus
-    if tuned and (data.qa or held_examples_path(workdir).exists()):
+    if tuned and (data.qa or held_examples_path(workdir).exists() or checkpoint.lineage.data_name == sample.LABEL):
         name, rows = _held_out_answers(checkpoint, data, sft, workdir)
         if rows:
             length = min(checkpoint.model.context, round_up(max(len(row.tokens) - 1 for row in rows), 8))

@@ -28,6 +28,7 @@ BACKENDS = [
     pytest.param(name, marks=() if name in ("naive", "eager") else pytest.mark.slow)
     for name in group_options("backend")
 ]
+TRAINING_BACKENDS = [param for param in BACKENDS if param.values != ("onnx",)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 SMALL = ["device=cpu", "model.width=32", "model.context=48", "train.tokens_per_step=192", "gate.enabled=false"]
@@ -38,6 +39,17 @@ def real_data(name):
     if not path.exists():
         pytest.skip(f"the real data file {name} is not in ../shared/data")
     return path
+
+
+def gpt2_folder():
+    """The published GPT-2, from the Hugging Face hub or its cache."""
+    import huggingface_hub
+
+    try:
+        files = ["config.json", "model.safetensors", "tokenizer.json"]
+        return Path(huggingface_hub.snapshot_download("openai-community/gpt2", allow_patterns=files, etag_timeout=20))
+    except OSError as error:
+        pytest.skip(f"openai-community/gpt2 cannot be downloaded: {error!r}")
 
 
 def random_weights(config, seed=0):

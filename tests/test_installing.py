@@ -37,6 +37,7 @@ def test_the_first_command_runs_every_stage_and_compares_the_backends(tmp_path):
     assert [(record.stage, record.backend) for record in records] == [
         ("prepare", ""),
         *((stage, "eager") for stage in ("verify", "pretrain", "sft", "infer")),
+        ("export", "onnx"),
         *(("pretrain", backend) for backend in ("naive", "eager", "compile")),
     ]
     assert {(record.status, record.gate) for record in records[1:]} == {("ok", "pass")}

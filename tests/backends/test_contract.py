@@ -6,16 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import BACKENDS, DEVICES, GPT2_STYLE, LLAMA_STYLE, STYLES, random_weights
+from support import BACKENDS, DEVICES, GPT2_STYLE, LLAMA_STYLE, STYLES, TRAINING_BACKENDS, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
 from tenfold.backends.update import OptimizerConfig
+from tenfold.errors import UnavailableError
 from tenfold.experiments.gate import run_gate
 from tenfold.model.operations import IGNORE
 from tenfold.model.weights import build_model
 
-pytestmark = [pytest.mark.parametrize("name", BACKENDS), pytest.mark.parametrize("device", DEVICES)]
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+every_backend = pytest.mark.parametrize("name", BACKENDS)
+training_backends = pytest.mark.parametrize("name", TRAINING_BACKENDS)
 
 SHAPE, SHORT = Shape(2, 24), Shape(3, 8)
 SPEC = TrainerSpec((SHAPE,), OptimizerConfig(eps=1e-4, clip=0.5))
@@ -32,6 +35,16 @@ def trainer(name, device, state=None, spec=SPEC, precision="fp32"):
     return create_backend(name, open_device(device), precision).trainer(GPT2_STYLE, state or TrainState(WEIGHTS), spec)
 
 
+def installed_backend(name, device):
+    backend = create_backend(name, open_device(device), "fp32")
+    if device != "cpu":  # torch may see a GPU that an optional runtime was not built for
+        try:
+            backend.check("decode")
+        except UnavailableError as error:
+            pytest.skip(str(error))
+    return backend
+
+
 def assert_gate_passes(backend, config, **options):
     for work in ("train", "decode"):
         result = run_gate(backend, config, work, **options)
@@ -39,21 +52,25 @@ def assert_gate_passes(backend, config, **options):
 
 
 @pytest.mark.parametrize("config", STYLES)
+@training_backends
 def test_passes_the_gate_for_every_switch(name, device, config):
     assert_gate_passes(create_backend(name, open_device(device)), config)
 
 
+@training_backends
 def test_passes_the_gate_where_a_gradient_sums_thousands_of_tokens(name, device):
     result = run_gate(create_backend(name, open_device(device), "fp32"), replace(GPT2_STYLE, context=2048), "train")
     assert result.passed, result.table()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@training_backends
 def test_passes_the_gate_in_16_bits_with_activation_checkpointing(name, device, precision):
     backend = create_backend(name, open_device(device), precision)
     assert_gate_passes(backend, LLAMA_STYLE, activation_checkpointing=True)
 
 
+@training_backends
 def test_steps_of_mixed_shapes_match_a_plain_pytorch_loop(name, device):
     ours = trainer(name, device, spec=replace(SPEC, shapes=(SHORT, SHAPE)))
     model = build_model(GPT2_STYLE, WEIGHTS)
@@ -82,6 +99,7 @@ def test_steps_of_mixed_shapes_match_a_plain_pytorch_loop(name, device):
     torch.testing.assert_close(dict(ours.state().weights), dict(model.state_dict()), atol=1e-5, rtol=1e-4)
 
 
+@training_backends
 def test_state_moves_to_and_from_another_backend(name, device):
     unbroken, state = trainer("eager", "cpu"), TrainState(WEIGHTS)
     for step, (backend, where) in enumerate([("naive", "cpu"), (name, device), ("eager", "cpu")]):
@@ -94,10 +112,12 @@ def test_state_moves_to_and_from_another_backend(name, device):
     torch.testing.assert_close(dict(state.weights), dict(unbroken.state().weights), atol=1e-4, rtol=1e-4)
 
 
+@training_backends
 def test_a_step_with_no_targets_has_no_loss(name, device):
     assert trainer(name, device).step([batch(0, masked=24)], 1e-3) == (0, 0)
 
 
+@training_backends
 def test_a_nan_changes_nothing_and_the_next_step_is_clean(name, device):
     weights = {**WEIGHTS, "embedding.weight": WEIGHTS["embedding.weight"].clone()}
     weights["embedding.weight"][100] = math.inf
@@ -109,16 +129,24 @@ def test_a_nan_changes_nothing_and_the_next_step_is_clean(name, device):
     assert math.isfinite(poisoned.step([Batch(batch(0).inputs % 100, batch(0).targets)], 1e-3).grad_norm)
 
 
+@training_backends
 def test_fp16_repeats_an_overflowing_step_at_a_lower_scale(name, device):
     scaled = trainer(name, device, TrainState(WEIGHTS, loss_scale=2.0**24), precision="fp16")
     assert scaled.step([batch(0)], 1e-3) == pytest.approx(trainer("eager", "cpu").step([batch(0)], 1e-3), rel=1e-2)
     assert scaled.state().updates == 1 and scaled.state().loss_scale < 2.0**24
 
 
+@every_backend
 def test_a_batch_decodes_to_the_last_slot_and_no_further(name, device):
-    decoder = create_backend(name, open_device(device), "fp32").decoder(GPT2_STYLE, WEIGHTS, batch=2)
+    decoder = installed_backend(name, device).decoder(GPT2_STYLE, WEIGHTS, batch=2)
     tokens = batch(0).inputs
     logits = [decoder.prefill(tokens[:, :1]).cpu(), *(decoder.decode(t).to("cpu", copy=True) for t in tokens.T[1:])]
     torch.testing.assert_close(torch.stack(logits, 1), build_model(GPT2_STYLE, WEIGHTS)(tokens), atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="is full"):
         decoder.decode(tokens[:, 0])
+
+
+@every_backend
+def test_evaluation_passes_the_gate(name, device):
+    result = run_gate(installed_backend(name, device), GPT2_STYLE, "evaluate")
+    assert result.passed, result.table()

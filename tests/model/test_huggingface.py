@@ -1,12 +1,11 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
+from support import gpt2_folder
 from tenfold.errors import UserError
 from tenfold.model.config import PRESETS
 from tenfold.model.huggingface import load_gpt2
@@ -46,11 +45,7 @@ def test_a_variant_with_no_equivalent_is_named(tmp_path):
 
 @pytest.mark.slow
 def test_real_gpt2_gives_transformers_logits_and_text(cli):
-    try:
-        files = ["config.json", "model.safetensors", "tokenizer.json"]
-        folder = Path(snapshot_download("openai-community/gpt2", allow_patterns=files, etag_timeout=20))
-    except OSError as error:
-        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    folder = gpt2_folder()
     theirs = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     prompt = "The lighthouse on the island was"

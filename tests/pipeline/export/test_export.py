@@ -1,0 +1,166 @@
+"""stage=export, and the folder that it makes, run in an environment with nothing but its three packages."""
+
+import json
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.requirements import Requirement
+
+from support import ROOT, SMALL, gpt2_folder
+from tenfold.backends.onnx import graph
+from tenfold.pipeline import sample
+from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.run import main
+
+pytestmark = pytest.mark.slow
+QUESTION = "What is the capital of Velmora?"
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """A new environment that holds links to onnxruntime, numpy, tokenizers and what they require, and no more."""
+    home = tmp_path_factory.mktemp("bare")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
+    (site,) = home.glob("lib/python*/site-packages")
+    wanted = {*metadata.packages_distributions()["onnxruntime"], "numpy", "tokenizers"}
+    required = (Requirement(line) for name in wanted for line in metadata.requires(name) or [])
+    for package in map(metadata.distribution, wanted | {r.name for r in required if not r.marker}):
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(package.locate_file(top))
+    python = [home / "bin/python", "-E", "-s"]
+    for absent in ("torch", "tenfold", "onnx"):
+        assert subprocess.run([*python, "-c", f"import {absent}"], capture_output=True, cwd=home).returncode == 1
+    return python
+
+
+@pytest.fixture
+def standalone(bare_python):
+    def run(folder, *arguments, status=0, stdin=b""):
+        command = [*bare_python, Path(folder).resolve() / "generate.py", "--provider", "cpu", *arguments]
+        done = subprocess.run(command, capture_output=True, input=stdin, cwd="/")
+        assert done.returncode == status and b"Traceback" not in done.stderr, done.stderr.decode()
+        return (done.stderr if status else done.stdout).decode()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def tuned_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    places = [f"workdir={folder / 'runs'}", f"results_dir={folder / 'results'}", "device=cpu", "gate.enabled=false"]
+    for stage in ("pretrain", "sft", "export"):
+        assert main([f"stage={stage}", "model.layers=1", *places]) == 0
+    return folder / "runs"
+
+
+@pytest.fixture
+def exported(tuned_once, tmp_path):
+    """A fine-tuned workdir, and its fp32 export."""
+    return shutil.copytree(tuned_once, tmp_path / "runs") / "export/fp32"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_a_fine_tuned_model_answers_from_a_folder_that_has_moved(exported, standalone, cli, tmp_path):
+    (tmp_path / "passage.txt").write_text("Velmora is an island.\r\n", encoding="utf-16")
+    odd, context = "Qué <|endoftext|> {context}?", tmp_path / "passage.txt"
+    expected = cli("stage=infer", "device=cpu", f"infer.prompt={odd}", f"infer.context_file={context}").out
+    moved = exported.rename(tmp_path / "café, 模型")
+    shutil.rmtree(tmp_path / "runs")
+    assert standalone(moved, QUESTION) == standalone(moved, stdin=f"{QUESTION}\n".encode()) == "Port Halden\n"
+    assert standalone(moved, odd, "--context-file", context) == expected
+    sampled = [standalone(moved, "The", "--no-template", "--temperature", "2", "--seed", seed) for seed in "001"]
+    assert sampled[0] == sampled[1] != sampled[2]
+
+
+@pytest.mark.parametrize("weights", ["fp16", "int8"])
+def test_narrow_weights_report_their_change_in_loss(exported, standalone, cli, weights):
+    ran = cli("stage=export", f"export.weights={weights}")
+    folder, metrics = exported.with_name(weights), ran.record.metrics
+    saved = Checkpoint.open(next(exported.parents[1].glob("sft/default/step-*"))).progress.validation_loss
+    assert metrics["pytorch_loss"] == pytest.approx(saved, rel=1e-4) and 0 < abs(metrics["loss_change"]) < 0.01
+    assert [found["prompt_length"] for found in metrics["differences"]] == [1, 2, 31, 129, 252]
+    assert (
+        f"{metrics['loss_change']:+.2%}" in ran.err
+        and f"{metrics['loss_change']:+.2%}" in (folder / "README.md").read_text()
+    )
+    assert standalone(folder, QUESTION) == "Port Halden\n"
+
+
+def test_a_wrong_or_interrupted_export_leaves_the_previous_one_whole(exported, cli, monkeypatch):
+    before, write = contents(exported), graph.write_graph
+
+    def forgets_a_layer(config, weights, *rest):
+        write(config, {**weights, "blocks.0.mlp.down.weight": 0 * weights["blocks.0.mlp.down.weight"]}, *rest)
+
+    monkeypatch.setattr(graph, "write_graph", forgets_a_layer)
+    ran = cli("stage=export", status=1)
+    assert "differ from PyTorch's" in ran.err and ran.record.status == "incorrect"
+    for fault, status in ((OSError(28, "No space left on device"), 2), (KeyboardInterrupt(), 130)):
+
+        def fails(config, weights, weight_format, folder, fault=fault):
+            (folder / "model.onnx").write_text("half")
+            raise fault
+
+        monkeypatch.setattr(graph, "write_graph", fails)
+        cli("stage=export", status=status)
+    assert contents(exported) == before and not list(exported.parent.glob(".*/*/model.onnx"))
+
+
+def test_fp16_that_would_overflow_on_a_gpu_is_refused(pretrained, cli, monkeypatch):
+    weights = dict(Checkpoint.open(pretrained).weights())
+    weights["blocks.0.mlp_norm.weight"] = weights["blocks.0.mlp_norm.weight"] * 1e5
+    monkeypatch.setattr(Checkpoint, "weights", lambda self: weights)
+    assert "overflows fp16" in cli("stage=export", "precision=fp16", status=1).err
+    assert not Path("runs/export/fp16").exists()
+
+
+def test_the_runner_refuses_bad_input_in_a_line(exported, standalone):
+    assert "256 fit" in standalone(exported, "word " * 400, status=2)
+    assert "empty" in standalone(exported, status=2)
+    assert "UTF-8" in standalone(exported, stdin=b"caf\xe9", status=2)
+    assert "missing.txt" in standalone(exported, "--prompt-file", "missing.txt", status=2)
+    assert "--top-p" in standalone(exported, "Hi", "--top-p", "2", status=2)
+    for name in ("model.onnx.data", "graph.json", "tokenizer.json", "export.json"):
+        (exported / name).write_bytes((exported / name).read_bytes()[:100])
+        assert f"{name} is missing or damaged" in standalone(exported, "Hi", status=2)
+
+
+def test_a_users_names_stay_text_in_the_card(cli, tmp_path):
+    shutil.copy(sample.CORPUS, corpus := tmp_path / "<img src=x>[a](b)*_`.xml")
+    cli("stage=pretrain", *SMALL, "model.layers=1", "train.steps=1", f"data.corpus={corpus}")
+    cli("stage=export", "export.dir=my export", "infer.temperature=0.3", "infer.top_k=5")
+    line = next(line for line in (tmp_path / "my export/README.md").read_text().splitlines() if "img" in line)
+    assert not set(line) & set("<>[]*_`")
+    settings = json.loads((tmp_path / "my export/export.json").read_text())
+    assert settings["generation"] == {"max_new_tokens": 128, "temperature": 0.3, "top_k": 5, "top_p": 1.0}
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "tests/stored").glob("v*/export")), ids=lambda path: path.parent.name)
+def test_todays_runner_opens_every_released_export(folder, exported, standalone, cli, tmp_path):
+    old = shutil.copytree(folder, tmp_path / "old")
+    for script in ("generate.py", "engine.py"):
+        shutil.copy(exported / script, old)
+    source = f"checkpoint={folder.parent / 'workdir/sft/default'}"
+    assert standalone(old, "Why?") == cli("stage=infer", source, "infer.prompt=Why?", "device=cpu").out
+
+
+def test_real_gpt2_writes_the_same_50_tokens_as_in_transformers(cli, standalone):
+    transformers, folder = pytest.importorskip("transformers"), gpt2_folder()
+    prompt = "Alan Turing was a British mathematician who"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    tokens = torch.tensor([tokenizer.encode(prompt)])
+    model = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    expected = model.generate(tokens, max_new_tokens=50, do_sample=False)[0, tokens.size(1) :]
+    assert len(expected) == 50
+    cli("stage=export", f"checkpoint={folder}", "export.dir=gpt2")
+    written = standalone("gpt2", prompt, "--temperature", "0", "--max-new-tokens", "50")
+    assert written == tokenizer.decode(expected, clean_up_tokenization_spaces=False) + "\n"

@@ -1,0 +1,42 @@
+"""What earlier releases stored must still open. The files under `stored/` are never rewritten."""
+
+import json
+import shutil
+
+import pytest
+
+from support import ROOT
+from tenfold.experiments.records import load_records
+from tenfold.pipeline.held_tokens import held_tokens
+from tenfold.pipeline.qa.examples import ExampleSet
+
+VERSIONS = sorted(path.name for path in (ROOT / "tests/stored").glob("v*"))
+MODEL = ["model.layers=1", "model.width=8", "model.heads=2", "model.context=64", "model.vocab_size=260"]
+HERE = ["workdir=workdir", "device=cpu", "gate.enabled=false"]
+
+
+@pytest.fixture(params=VERSIONS)
+def stored(request, tmp_path):
+    return shutil.copytree(ROOT / "tests/stored" / request.param, tmp_path, dirs_exist_ok=True)
+
+
+def test_tokens_examples_and_records_open_whole(stored):
+    tokens = held_tokens(stored / "workdir")
+    assert (len(tokens.stream("train")), len(tokens.stream("validation"))) == (2577, 423)
+    assert "Velmora" in tokens.tokenizer.decode(tokens.stream("train").read(0, 200).tolist())
+    examples = ExampleSet.load(stored / "workdir/qa/examples.json").examples
+    assert [example.answers for example in examples] == [("Port Halden",), ("007",), ("NA",)]
+    records = load_records(stored / "results")
+    assert [record.stage for record in records] == ["prepare", "pretrain", "sft"] and records[1].raw["losses"]
+
+
+@pytest.mark.parametrize("checkpoint", ["pretrain/default/step-0000004", "sft/default/step-0000002"])
+def test_a_checkpoint_still_has_the_loss_that_it_was_saved_with(stored, cli, checkpoint):
+    saved = json.loads((stored / "workdir" / checkpoint / "state.json").read_text())["validation_loss"]
+    found = cli("stage=evaluate", f"checkpoint=workdir/{checkpoint}", *HERE).record.metrics["validation_loss"]
+    assert found == pytest.approx(saved, rel=1e-5)
+
+
+def test_runs_resume(stored, cli):
+    assert cli("stage=pretrain", *MODEL, "train.tokens_per_step=128", "train.steps=5", *HERE).record.first_step == 5
+    assert cli("stage=sft", "train.steps=3", *HERE).record.first_step == 3
