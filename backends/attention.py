@@ -24,11 +24,18 @@ def _pinned(*kernels: SDPBackend) -> Attend:
     return attend
 
 
+def _mojo(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+    from tenfold.backends.max.operations import mojo_attention
+
+    return mojo_attention(query, key, value, visible)
+
+
 KERNELS: dict[str, Attend] = {
     "flash": _pinned(SDPBackend.FLASH_ATTENTION),
     "cudnn": _pinned(SDPBackend.CUDNN_ATTENTION),
     "efficient": _pinned(SDPBackend.EFFICIENT_ATTENTION),
     "written_out": written_out_attention,
+    "mojo": _mojo,
 }
 
 # cuDNN plans anew for every key length, and decoding meets a new one at each token.
@@ -46,6 +53,15 @@ def check_attention_option(asked: str) -> None:
 def choose_attention(asked: str, config: ModelConfig, device: Device, precision: str) -> str:
     """The kernel asked for, or under `auto` the fastest fused one that runs; `written_out` where none does."""
     if asked == "written_out":
+        return asked
+    if asked == "mojo":
+        from tenfold.backends.max import require_installed
+
+        if device.is_gpu or precision == "fp16":
+            raise UnsupportedError(
+                "The Mojo attention runs only on a CPU, in fp32 or bf16. Use backend.attention=auto."
+            )
+        require_installed()
         return asked
     best, best_seconds = "written_out", float("inf")
     for name in ("flash", "cudnn", "efficient") if asked == "auto" else (asked,):

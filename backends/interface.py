@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -84,6 +85,13 @@ class Decoder(Protocol):
 
     def decode(self, tokens: Tensor) -> Tensor:
         """Append one token (batch,) to each row."""
+
+
+@runtime_checkable
+class Precompiler(Protocol):
+    """A backend whose compiled code is a file that can be made ahead of time."""
+
+    def precompile(self, config: ModelConfig, work: Work) -> Path: ...
 
 
 class Backend(Protocol):

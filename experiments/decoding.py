@@ -27,7 +27,8 @@ from tenfold.pipeline.generation import generate
 from tenfold.pipeline.infer import InferConfig
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 256
-_CELLS = (("eager", {}), ("compile", {}), ("onnx", {}), ("onnx", {"int8": True}))
+_CELLS: list[tuple[str, dict[str, bool]]] = [(name, {}) for name in ("naive", "eager", "compile", "max", "onnx")]
+_CELLS.append(("onnx", {"int8": True}))
 
 
 class _Clock:

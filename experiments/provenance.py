@@ -22,7 +22,7 @@ _SOURCE_FOLDERS = ("model", "backends", "pipeline", "experiments")
 def source_fingerprint() -> str:
     digest = hashlib.sha256()
     for folder in _SOURCE_FOLDERS:
-        for path in sorted((_ROOT / folder).rglob("*.py")):
+        for path in sorted(path for kind in ("*.py", "*.mojo") for path in (_ROOT / folder).rglob(kind)):
             digest.update(path.relative_to(_ROOT).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -50,7 +50,7 @@ def versions() -> dict[str, str]:
     found = {"tenfold": tenfold.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     found |= {name: value for name, value in (("cuda", torch.version.cuda), ("rocm", torch.version.hip)) if value}
     runtimes = [f"onnxruntime{build}" for build in ("", "-gpu", "-migraphx", "-rocm")]
-    for package in ("triton", "tokenizers", "numpy", "onnxscript", *runtimes):
+    for package in ("triton", "tokenizers", "numpy", "max", "onnxscript", *runtimes):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

@@ -43,6 +43,7 @@ def start_record(settings: Settings) -> Record:
     if settings.stage not in BACKEND_FREE_STAGES:
         defaults = asdict(backend_module(settings.backend).Options())
         changed = {key: value for key, value in settings.backend_options.items() if value != defaults.get(key)}
+        changed.pop("compiled_dir", None)  # a place, which changes no result
         label = " ".join(key if value is True else f"{key}={value}" for key, value in changed.items())
         record.backend, record.variant = settings.backend, settings.variant or label
         record.model = settings.model.name if settings.model else ""

@@ -13,7 +13,7 @@ from tenfold.pipeline.sft import SftConfig
 from tenfold.pipeline.training.config import TrainConfig
 
 # A sweep runs them in this order.
-STAGES = ("all", "prepare", "verify", "pretrain", "sft", "evaluate", "infer", "export", "report")
+STAGES = ("all", "prepare", "precompile", "verify", "pretrain", "sft", "evaluate", "infer", "export", "report")
 BACKEND_FREE_STAGES = ("prepare", "export")
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tenfold.backends.device import open_device
-from tenfold.backends.interface import count_targets
+from tenfold.backends.interface import Precompiler, count_targets
 from tenfold.console import progress_bar, say
 from tenfold.errors import UnsupportedError, require
 from tenfold.experiments.cell import RAW_SAMPLES, Cell
@@ -44,9 +44,25 @@ def run_prepare(cell: Cell) -> None:
     }
 
 
-def run_verify(cell: Cell) -> None:
+def _chosen_model(cell: Cell) -> ModelConfig:
     config = cell.checkpoint(("pretrain", "sft")).model if cell.settings.checkpoint else cell.settings.new_model
     cell.note_model(config)
+    return config
+
+
+def run_precompile(cell: Cell) -> None:
+    config, backend = _chosen_model(cell), cell.backend
+    if not isinstance(backend, Precompiler):
+        raise UnsupportedError(f"backend={backend.name} cannot compile ahead of time. Use backend=max.")
+    for work in ("train", "decode"):
+        started = time.perf_counter()
+        say(f"Ready to {work}: {backend.precompile(config, work)}")
+        cell.record.metrics[f"{work}_seconds"] = time.perf_counter() - started
+    cell.record.provider = f"{backend.provider(config, 'train')}; compiled, not run"
+
+
+def run_verify(cell: Cell) -> None:
+    config = _chosen_model(cell)
     cell.backend.device.reset_peak()
     try:
         cell.backend.check("train")
@@ -182,6 +198,7 @@ def run_export(cell: Cell) -> None:
 
 RUNNERS: dict[str, Callable[[Cell], None]] = {
     "prepare": run_prepare,
+    "precompile": run_precompile,
     "verify": run_verify,
     "pretrain": run_pretrain,
     "sft": run_sft,

@@ -29,7 +29,9 @@ def run_sweep(cells: Sequence[Settings]) -> int:
             record = start_record(settings)
             say(f"\n[{number}/{len(ordered)}] {settings.stage} {record.backend} {record.variant}".rstrip())
             folder = Path(settings.workdir).expanduser() / "sweeps" / sweep_id
-            wanted = {"prepare": [], "verify": [], "pretrain": [], "sft": ["pretrain"]}.get(settings.stage, _TRAINED)
+            wanted = {"prepare": [], "precompile": [], "verify": [], "pretrain": [], "sft": ["pretrain"]}.get(
+                settings.stage, _TRAINED
+            )
             source = next(filter(None, (sources.get((settings.model, stage)) for stage in wanted)), None)
             placement = Placement(folder / f"{number}-{settings.stage}-{settings.backend}", source, unattended=True)
             process = multiprocessing.get_context("spawn").Process(target=_cell, args=(settings, placement, record))

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import importlib.util
 import subprocess
 import sys
 from dataclasses import replace
@@ -23,12 +24,20 @@ LLAMA_STYLE = replace(
 OTHER_STYLE = replace(LLAMA_STYLE, name="other", mlp="relu2", qk_norm=True, tied_embeddings=True, kv_heads=1)
 STYLES = [pytest.param(config, id=config.name) for config in (GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE)]
 
-# A backend with a YAML file is tested; only the two that compile nothing are in the quick subset.
-BACKENDS = [
-    pytest.param(name, marks=() if name in ("naive", "eager") else pytest.mark.slow)
-    for name in group_options("backend")
-]
-TRAINING_BACKENDS = [param for param in BACKENDS if param.values != ("onnx",)]
+needs_max = pytest.mark.skipif(importlib.util.find_spec("max") is None, reason="MAX has no wheels for this system")
+
+
+def backends(*left_out, max_builds_again=False):
+    """A backend with a YAML file is tested; only the two that compile nothing are in the quick subset."""
+    marks = {
+        "naive": [],
+        "eager": [],
+        "max": [pytest.mark.slow, needs_max, *[pytest.mark.exhaustive] * max_builds_again],
+    }
+    names = [name for name in group_options("backend") if name not in left_out]
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
+
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 SMALL = ["device=cpu", "model.width=32", "model.context=48", "train.tokens_per_step=192", "gate.enabled=false"]

@@ -13,7 +13,7 @@ from tenfold.model.weights import Weights
 if TYPE_CHECKING:
     from tenfold.backends.onnx.runner import GraphRunner
 
-_CANNOT_TRAIN = "backend=onnx does not train. Train on eager or compile, then use it for stage=infer or stage=evaluate."
+_CANNOT_TRAIN = "backend=onnx does not train. Train on another backend, then use it for stage=infer or stage=evaluate."
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tenfold import storage
-from tenfold.backends.onnx.engine import EngineError, cache_home, read_facts
+from tenfold.backends.onnx.engine import EngineError, read_facts
 from tenfold.backends.onnx.graph import graph_fingerprint, write_graph
 from tenfold.console import say
 from tenfold.model.config import ModelConfig
@@ -17,7 +17,7 @@ KEPT = 6  # each is as large as its weights: three formats of a checkpoint, and 
 @contextmanager
 def stored_graph(config: ModelConfig, weights: Weights, weight_format: str) -> Iterator[Path]:
     """The graph's folder, exported now if need be. No other process prunes it until the block ends."""
-    root = cache_home() / "onnx"
+    root = storage.cache_folder() / "onnx"
     folder = root / graph_fingerprint(config, weights, weight_format)
     with storage.locked(root, busy_fix=None):
         storage.remove_unfinished(root)

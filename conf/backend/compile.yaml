@@ -1,3 +1,3 @@
 name: compile
-attention: auto # flash, cudnn, efficient or written_out
+attention: auto # flash, cudnn, efficient, written_out or mojo
 capture: true # device graphs, on a GPU

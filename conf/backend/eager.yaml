@@ -1,3 +1,3 @@
 name: eager
-attention: auto # flash, cudnn, efficient or written_out
+attention: auto # flash, cudnn, efficient, written_out or mojo
 fused_optimizer: true

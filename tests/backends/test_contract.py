@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import BACKENDS, DEVICES, GPT2_STYLE, LLAMA_STYLE, STYLES, TRAINING_BACKENDS, random_weights
+from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, STYLES, backends, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
 from tenfold.backends.update import OptimizerConfig
-from tenfold.errors import UnavailableError
+from tenfold.errors import UnavailableError, UnsupportedError
 from tenfold.experiments.gate import run_gate
 from tenfold.model.operations import IGNORE
 from tenfold.model.weights import build_model
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
-every_backend = pytest.mark.parametrize("name", BACKENDS)
-training_backends = pytest.mark.parametrize("name", TRAINING_BACKENDS)
+every_backend = pytest.mark.parametrize("name", backends())
+training_backends = pytest.mark.parametrize("name", backends("onnx"))
 
 SHAPE, SHORT = Shape(2, 24), Shape(3, 8)
 SPEC = TrainerSpec((SHAPE,), OptimizerConfig(eps=1e-4, clip=0.5))
@@ -32,15 +32,17 @@ def batch(seed, masked=0, shape=SHAPE):
 
 
 def trainer(name, device, state=None, spec=SPEC, precision="fp32"):
-    return create_backend(name, open_device(device), precision).trainer(GPT2_STYLE, state or TrainState(WEIGHTS), spec)
+    return installed_backend(name, device, precision).trainer(GPT2_STYLE, state or TrainState(WEIGHTS), spec)
 
 
-def installed_backend(name, device):
-    backend = create_backend(name, open_device(device), "fp32")
-    if device != "cpu":  # torch may see a GPU that an optional runtime was not built for
+def installed_backend(name, device, precision="fp32"):
+    backend = create_backend(name, open_device(device), precision)
+    if (
+        device != "cpu"
+    ):  # torch may see a GPU that an optional runtime was not built for, or cannot use in this precision
         try:
             backend.check("decode")
-        except UnavailableError as error:
+        except (UnavailableError, UnsupportedError) as error:
             pytest.skip(str(error))
     return backend
 
@@ -51,22 +53,31 @@ def assert_gate_passes(backend, config, **options):
         assert result.passed, result.table()
 
 
-@pytest.mark.parametrize("config", STYLES)
 @training_backends
-def test_passes_the_gate_for_every_switch(name, device, config):
+def test_passes_the_gate(name, device):
+    assert_gate_passes(create_backend(name, open_device(device)), GPT2_STYLE)
+
+
+@pytest.mark.parametrize("config", STYLES[1:])
+@pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
+def test_passes_the_gate_for_every_other_switch(name, device, config):
     assert_gate_passes(create_backend(name, open_device(device)), config)
 
 
-@training_backends
+@pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
 def test_passes_the_gate_where_a_gradient_sums_thousands_of_tokens(name, device):
-    result = run_gate(create_backend(name, open_device(device), "fp32"), replace(GPT2_STYLE, context=2048), "train")
+    result = run_gate(installed_backend(name, device), replace(GPT2_STYLE, context=2048), "train")
     assert result.passed, result.table()
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@training_backends
-def test_passes_the_gate_in_16_bits_with_activation_checkpointing(name, device, precision):
-    backend = create_backend(name, open_device(device), precision)
+@pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
+def test_passes_the_gate_in_bf16_with_activation_checkpointing(name, device):
+    assert_gate_passes(create_backend(name, open_device(device), "bf16"), LLAMA_STYLE, activation_checkpointing=True)
+
+
+@pytest.mark.parametrize("name", backends("onnx", "max"))
+def test_passes_the_gate_in_fp16_with_activation_checkpointing(name, device):
+    backend = create_backend(name, open_device(device), "fp16")
     assert_gate_passes(backend, LLAMA_STYLE, activation_checkpointing=True)
 
 
@@ -129,7 +140,7 @@ def test_a_nan_changes_nothing_and_the_next_step_is_clean(name, device):
     assert math.isfinite(poisoned.step([Batch(batch(0).inputs % 100, batch(0).targets)], 1e-3).grad_norm)
 
 
-@training_backends
+@pytest.mark.parametrize("name", backends("onnx", "max"))
 def test_fp16_repeats_an_overflowing_step_at_a_lower_scale(name, device):
     scaled = trainer(name, device, TrainState(WEIGHTS, loss_scale=2.0**24), precision="fp16")
     assert scaled.step([batch(0)], 1e-3) == pytest.approx(trainer("eager", "cpu").step([batch(0)], 1e-3), rel=1e-2)

@@ -72,7 +72,7 @@ def test_a_users_own_yaml_file(tmp_path):
         ("train.step=3", "no key train.step. Did you mean train.steps?"),
         ("+train.stepz=3", "Did you mean train.steps?"),
         ("steps=3", "Did you mean train.steps?"),
-        ("backend=eagre", "Choose from: compile, eager, naive, onnx"),
+        ("backend=eagre", "Choose from: compile, eager, max, naive, onnx"),
         ("backend=naive backend.capture=false", "backend=naive has no key backend.capture"),
         ("model=7b", "Choose from: 124m, 314m, tiny"),
         ("train.steps=many", "train.steps=many is not valid. It must be a whole number"),

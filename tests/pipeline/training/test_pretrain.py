@@ -6,7 +6,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from support import SMALL, TRAINING_BACKENDS, tensor_bytes
+from support import SMALL, backends, tensor_bytes
 from tenfold.backends.eager import EagerBackend
 from tenfold.backends.interface import Shape
 from tenfold.pipeline.data import DataConfig
@@ -115,7 +115,7 @@ def test_a_time_limit_saves_and_the_same_command_goes_on_to_the_same_bits(cli, p
     )
 
 
-@pytest.mark.parametrize("backend", TRAINING_BACKENDS)
+@pytest.mark.parametrize("backend", backends("onnx", max_builds_again=True))
 def test_a_run_extends_on_any_backend_and_back(cli, pretrained, backend):
     expected = cli(*PRETRAIN, "train.steps=32").record
     pretrained.with_name("step-0000032").rename("aside")
@@ -162,7 +162,7 @@ def test_prepared_tokens_are_found_by_their_corpus_or_their_folder(cli, refused)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", TRAINING_BACKENDS)
+@pytest.mark.parametrize("backend", backends("onnx", "max"))
 def test_a_gpu_that_really_runs_out_gets_a_smaller_micro_batch(cli, refused, monkeypatch, backend):
     monkeypatch.setattr(EagerBackend, "activation_bytes", lambda *arguments: 1)
     keys = ["stage=pretrain", f"backend={backend}", "model.vocab_size=200000", "memory_gib=3.5", "gate.enabled=false"]

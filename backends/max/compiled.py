@@ -1,0 +1,131 @@
+"""Compiled programs, kept in the user's cache folder or made ahead of time for another machine."""
+
+import hashlib
+import multiprocessing
+import os
+import time
+from dataclasses import asdict, dataclass, replace
+from importlib import metadata
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tenfold import storage
+from tenfold.console import say
+from tenfold.errors import UnavailableError, UnsupportedError, UserError
+from tenfold.model.config import ModelConfig
+
+_HERE = Path(__file__).parent
+_SOURCES = [
+    *(_HERE / f"{name}.py" for name in ("layout", "lowering", "operations", "parts", "rules", "tracing")),
+    *_HERE.glob("*programs.py"),
+    *_HERE.glob("kernels/*.mojo"),
+    *(_HERE.parents[1] / "model" / name for name in ("config.py", "operations.py", "transformer.py")),
+    *(_HERE.parent / name for name in ("torch_decoder.py", "update.py")),
+]
+_REPORT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Build:
+    """Everything that a compiled file depends on. Depth, batch and length are not among them."""
+
+    config: ModelConfig | None
+    work: str  # "train" or "decode"; or "attention", which needs no config
+    precision: str
+    target: str  # a GPU such as sm_90a or gfx1201, or this machine's CPU by name
+    mojo_attention: bool = False
+    mojo_matmul: bool = False
+
+    @property
+    def gpu_api(self) -> str | None:
+        return "cuda" if self.target.startswith("sm_") else "hip" if self.target.startswith("gfx") else None
+
+    @property
+    def file_name(self) -> str:
+        build = asdict(replace(self, config=self.config and replace(self.config, name="", layers=1)))
+        code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_SOURCES))).hexdigest()
+        key = storage.digest([build, code, metadata.version("max")])
+        return f"{self.work}-{self.precision}-{self.target if self.gpu_api else 'cpu'}-{key}.mef"
+
+
+def cpu_target() -> str:
+    """Code for the CPU uses all its instructions, and a home folder may be shared between machines."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    return "cpu " + storage.digest(sorted({line for line in lines if line.startswith(("flags", "Features"))}))
+
+
+def quiet_environment() -> None:
+    for name in ("MODULAR_TELEMETRY_ENABLED", "MODULAR_CRASH_REPORTING_ENABLED"):
+        os.environ.setdefault(name, "0")
+
+
+def compiled_file(build: Build, folder: Path | None = None) -> Path:
+    """Compile it if the folder lacks a whole copy."""
+    folder = folder or storage.cache_folder() / "max"
+    path = folder / build.file_name
+    if not _is_whole(path):
+        with storage.locked(folder, busy_fix=None):
+            storage.remove_unfinished(folder)
+            if not _is_whole(path):  # another process may have made it meanwhile
+                with storage.atomic(path) as draft:
+                    _compile_apart(build, draft)
+                storage.write_versioned(path.with_suffix(".json"), "mef", 1, {"checksum": storage.checksum(path)})
+    return path
+
+
+def _is_whole(path: Path) -> bool:
+    """A damaged file would crash the process that loads it."""
+    try:
+        return storage.read_versioned(path.with_suffix(".json"), "mef", 1, fix="").get("checksum") == storage.checksum(
+            path
+        )
+    except (UserError, FileNotFoundError):
+        return False
+
+
+def _compile_apart(build: Build, path: Path) -> None:
+    """In a process of its own: the compiler ignores Ctrl-C, keeps gigabytes, and takes its target once per process."""
+    say(f"Compiling MAX's graphs ({build.work}, {build.precision}). This takes minutes, once for this kind of model.")
+    context, started = multiprocessing.get_context("spawn"), time.monotonic()
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_compile, args=(build, path, sender))
+    process.start()
+    try:
+        while process.join(_REPORT_SECONDS) or process.is_alive():  # type: ignore[func-returns-value]
+            say(f"Still compiling, after {time.monotonic() - started:.0f} s.")
+    finally:
+        process.kill()
+        process.join()
+    if receiver.poll():
+        raise receiver.recv()
+    if process.exitcode:
+        raise UnavailableError(
+            f"MAX's compiler ended with code {process.exitcode}. Free some memory, or use backend=eager."
+        )
+    say(f"Compiled in {time.monotonic() - started:.0f} s.")
+
+
+def _compile(build: Build, path: Path, errors: Connection) -> None:
+    quiet_environment()
+    from max import driver, engine, graph
+
+    from tenfold.backends.max.lowering import KERNELS, lower
+    from tenfold.backends.max.programs import programs_for
+
+    if build.gpu_api:
+        driver.set_virtual_cpu_target("x86-64-v3")
+        driver.set_virtual_device_api(build.gpu_api)
+        driver.set_virtual_device_target_arch(build.target)
+        driver.set_virtual_device_count(1)
+    device = driver.Accelerator() if build.gpu_api else driver.CPU()
+    programs = programs_for(build.config, build.work, build.precision, build.mojo_attention)
+    try:
+        module = lower(programs, graph.DeviceRef.from_device(device), build.mojo_matmul)
+        kernels = [KERNELS] if build.mojo_attention or build.mojo_matmul else []
+        engine.InferenceSession(devices=[device]).compile(module, custom_extensions=kernels).export_mef(path)
+    except UserError as error:
+        errors.send(error)
+    except (RuntimeError, ValueError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())[:1000]
+        fix = "Use backend=eager, or stage=precompile on a machine with the whole of MAX."
+        errors.send(UnsupportedError(f"MAX cannot compile {build.file_name} ({cause}). {fix}"))

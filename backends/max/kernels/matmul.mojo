@@ -1,0 +1,146 @@
+"""A tiled matrix product on the CPU, in fp32 or bf16, with either side transposed in place.
+
+Each task packs a slab of both sides into fp32 once, and sweeps a register tile over them, so the transposed copies that
+MAX's own product needs are never made. Sums restart every DEPTH terms, which keeps a product over a whole vocabulary as
+exact as PyTorch's. A few rows go to `matvec` instead. There is no GPU version.
+"""
+
+import extensibility
+from extensibility import InputTensor, OutputTensor
+from max.algorithm import parallelize
+from std.math import align_up, ceildiv
+from std.sys import num_logical_cores
+
+from .decoding import matvec
+from .tiles import LANES, Floats, Scratch, Vector, at, load
+
+# Twelve sums, two vectors of one side and a value of the other fill AVX2's sixteen registers.
+comptime ROWS = 6
+comptime COLUMNS = 2 * LANES
+comptime DEPTH = 256
+comptime MATVEC_ROWS = 4
+
+
+@always_inline
+def pack[
+    dtype: DType, //, panel: Int, depth_is_inner: Bool
+](into: Floats, source: Pointer[Scalar[dtype], MutUntrackedOrigin], stride: Int, count: Int, depth: Int):
+    """Into panels of (depth, panel). What lies past `count` is stale, and only reaches sums that are never read."""
+    comptime if depth_is_inner:
+        for i in range(count):
+            var line = into.unsafe_offset(i // panel * panel * depth + i % panel)
+            for k in range(depth):
+                line[unsafe_offset=k * panel] = source[unsafe_offset=i * stride + k].cast[DType.float32]()
+    else:
+        var whole = count - count % panel
+        for k in range(depth):
+            for first in range(0, whole, panel):
+                comptime for i in range(0, panel, 2):
+                    var pair = source.unsafe_load[width=2](k * stride + first + i)
+                    into.unsafe_store(first * depth + k * panel + i, pair.cast[DType.float32]())
+            for i in range(whole, count):
+                into[unsafe_offset=whole * depth + k * panel + i - whole] = source[unsafe_offset=k * stride + i].cast[
+                    DType.float32
+                ]()
+
+
+@always_inline
+def add_tile(tile: Floats, a: Floats, b: Floats, depth: Int):
+    var sums = Array[Vector, 2 * ROWS](fill=Vector(0))
+    for k in range(depth):
+        var left = load(b, k * COLUMNS)
+        var right = load(b, k * COLUMNS + LANES)
+        comptime for i in range(ROWS):
+            var factor = Vector(a[unsafe_offset=k * ROWS + i])
+            sums[2 * i] = factor.fma(left, sums[2 * i])
+            sums[2 * i + 1] = factor.fma(right, sums[2 * i + 1])
+    comptime for i in range(2 * ROWS):
+        tile.unsafe_store(i * LANES, load(tile, i * LANES) + sums[i])
+
+
+@extensibility.register("tenfold_matmul")
+struct Matmul:
+    @staticmethod
+    def execute[
+        dtype: DType, //, target: StaticString, left_transposed: Bool, right_transposed: Bool
+    ](
+        output: OutputTensor[dtype=dtype, rank=2, ...],
+        left: InputTensor[dtype=dtype, rank=2, ...],
+        right: InputTensor[dtype=dtype, rank=2, ...],
+    ) raises:
+        comptime assert target == "cpu", "this product runs only on a CPU"
+        var size = left.dim_size(0 if left_transposed else 1)
+        multiply[left_transposed, right_transposed](
+            at[dtype](Int(output.unsafe_ptr())),
+            at[dtype](Int(left.unsafe_ptr())),
+            at[dtype](Int(right.unsafe_ptr())),
+            output.dim_size(0),
+            output.dim_size(1),
+            size,
+        )
+
+
+@no_inline
+def multiply[
+    dtype: DType, //, left_transposed: Bool, right_transposed: Bool
+](
+    c: Pointer[Scalar[dtype], MutUntrackedOrigin],
+    a: Pointer[Scalar[dtype], MutUntrackedOrigin],
+    b: Pointer[Scalar[dtype], MutUntrackedOrigin],
+    m: Int,
+    n: Int,
+    size: Int,
+):
+    comptime if right_transposed and not left_transposed:
+        if m <= MATVEC_ROWS:
+            return matvec(c, a, b, m, n, size)
+
+    # Large slabs spread the cost of packing; halve them until every core has work.
+    var down = ceildiv(m, 384)
+    var across = ceildiv(n, 768)
+    while down * across < num_logical_cores() and max(m // down, n // across) >= 96:
+        if m // down > n // across:
+            down *= 2
+        else:
+            across *= 2
+    var slab_rows = align_up(ceildiv(m, down), ROWS)
+    var slab_columns = align_up(ceildiv(n, across), COLUMNS)
+    var slabs_down = ceildiv(m, slab_rows)
+
+    def work(task: Int) {imm}:
+        var top = task % slabs_down * slab_rows
+        var start = task // slabs_down * slab_columns
+        var rows = min(slab_rows, m - top)
+        var columns = min(slab_columns, n - start)
+        var scratch = Scratch(slab_rows * slab_columns + DEPTH * (slab_rows + slab_columns))
+        var tiles = scratch.take(slab_rows * slab_columns)
+        var packed_a = scratch.take(DEPTH * slab_rows)
+        var packed_b = scratch.take(DEPTH * slab_columns)
+        for k in range(0, size, DEPTH):
+            var depth = min(DEPTH, size - k)
+            comptime if left_transposed:
+                pack[ROWS, False](packed_a, a.unsafe_offset(k * m + top), m, rows, depth)
+            else:
+                pack[ROWS, True](packed_a, a.unsafe_offset(top * size + k), size, rows, depth)
+            comptime if right_transposed:
+                pack[COLUMNS, True](packed_b, b.unsafe_offset(start * size + k), size, columns, depth)
+            else:
+                pack[COLUMNS, False](packed_b, b.unsafe_offset(k * n + start), n, columns, depth)
+            for column in range(0, columns, COLUMNS):
+                for row in range(0, rows, ROWS):
+                    var tile = tiles.unsafe_offset(column * slab_rows + row * COLUMNS)
+                    add_tile(tile, packed_a.unsafe_offset(row * depth), packed_b.unsafe_offset(column * depth), depth)
+        var whole = columns - columns % COLUMNS
+        for row in range(rows):
+            var line = c.unsafe_offset((top + row) * n + start)
+            for column in range(0, whole, COLUMNS):
+                line.unsafe_store(
+                    column, tiles.unsafe_load[width=COLUMNS](column * slab_rows + row * COLUMNS).cast[dtype]()
+                )
+            for column in range(whole, columns):
+                line[unsafe_offset=column] = tiles[
+                    unsafe_offset=whole * slab_rows + row * COLUMNS + column - whole
+                ].cast[dtype]()
+        _ = scratch^
+
+    parallelize(work, slabs_down * ceildiv(n, slab_columns))

@@ -1,0 +1,106 @@
+"""Traced programs become MAX graphs, all in one module, because MAX's compile time is mostly per call."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from max.graph import AlgebraicDim, BufferType, DeviceRef, Dim, Graph, Module, TensorType, ops
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from tenfold.backends.max.rules import DTYPES, MOJO_RULES, RULES, Result, mojo_matmul, ours
+from tenfold.backends.max.tracing import Program, aten
+from tenfold.errors import UnsupportedError
+
+KERNELS = Path(__file__).parent / "kernels"
+_MASK_PARTS = (aten.le, aten.eq, aten.logical_and, aten.logical_not, aten.bitwise_not)
+# How many of an operation's first arguments it writes in place.
+_CACHE_ARGUMENTS: dict[Any, int] = {ours.write_cache.default: 1, ours.attend_cache.default: 2}
+
+
+def lower(programs: Sequence[Program], device: DeviceRef, with_mojo_matmul: bool = False) -> Module:
+    missing = {str(node.target) for program in programs for node in program.nodes() if node.target not in RULES}
+    if missing:
+        raise UnsupportedError(
+            f"backend=max has no rule for: {', '.join(sorted(missing))}. Add them to backends/max/rules.py, or use "
+            "backend=eager."
+        )
+    module = Module()
+    for program in programs:
+        _add_graph(module, program, device, with_mojo_matmul)
+    return module
+
+
+def _result(program: Program, node: Node, device: DeviceRef) -> Result:
+    value = node.meta["val"]
+    value = value if isinstance(value, torch.Tensor) else value[0]
+    factors = map(program.sizes.factors, value.shape)
+    shape = [
+        functools.reduce(operator.mul, map(Dim, [fixed, *names] if fixed != 1 or not names else names))
+        for fixed, names in factors
+    ]
+    return Result(shape, DTYPES[value.dtype], DeviceRef.CPU() if node.meta.get("on_host") else device)
+
+
+def _add_graph(module: Module, program: Program, device: DeviceRef, with_mojo_matmul: bool) -> None:
+    nodes = program.nodes()
+    caches = {cache for node in nodes for cache in node.args[: _CACHE_ARGUMENTS.get(node.target, 0)]}
+    kernels = [KERNELS] if with_mojo_matmul or any(node.target in MOJO_RULES for node in nodes) else []
+    kinds = [BufferType if node in program.stores or node in caches else TensorType for node in program.inputs]
+    results = [_result(program, node, device) for node in program.inputs]
+    types = [kind(found.dtype, _named(found.shape), found.device) for kind, found in zip(kinds, results, strict=True)]
+    with Graph(program.name, input_types=types, module=module, custom_extensions=kernels) as graph:
+        given = dict(zip(program.inputs, graph.inputs, strict=True))
+        values: dict[Node, Any] = {}
+        for (node, value), found in zip(given.items(), results, strict=True):
+            value = ops.buffer_load(value.buffer) if node in program.stores else value
+            values[node] = value if _named(found.shape) == found.shape else ops.rebind(value.tensor, found.shape)
+        for node in nodes:
+            out = _result(program, node, device)
+            if with_mojo_matmul and node.target is aten.mm.default:
+                (left, first), (right, second) = (_untransposed(side, program) for side in node.args)
+                values[node] = mojo_matmul(out, values[left], values[right], (first, second))
+            else:
+                arguments, options = map_arg((node.args, node.kwargs), values.__getitem__)
+                if node.target is aten.where.self:
+                    arguments = (_mask_at(node.args[0], out, values), *arguments[1:])
+                values[node] = RULES[node.target](out, *arguments, **options)
+        for node, new in program.stores.items():
+            if not device.is_cpu() and values[new].rank == 2 and any(n.target is aten.mm.default for n in nodes):
+                # MAX 26.7's compiler crashes when it fuses a plain store into a GPU product.
+                ops.buffer_store_slice(given[node].buffer, values[new], [slice(None)] * 2)
+            else:
+                ops.buffer_store(given[node].buffer, values[new])
+        graph.output(*(values[node] for node in program.outputs))
+
+
+def _mask_at(node: Any, out: Result, values: dict[Node, Any]) -> Any:
+    """A mask, computed at the shape where it is used.
+
+    MAX 26.7 miscompiles a comparison of broadcast values that is then broadcast again: every row gets the first's mask.
+    """
+    if not isinstance(node, Node):
+        return node
+    if values[node].shape == out.shape:
+        return values[node]
+    if getattr(node.target, "overloadpacket", None) not in _MASK_PARTS:
+        return ops.broadcast_to(values[node], out.shape)
+    parts = (_mask_at(argument, out, values) for argument in node.args)
+    return RULES[node.target](replace(out, dtype=values[node].dtype), *parts)
+
+
+def _untransposed(matrix: Any, program: Program) -> tuple[Node, bool]:
+    """The matrix as it lies in memory, and whether this is its transpose."""
+    if matrix.target is aten.permute.default and matrix.args[1] == [1, 0] and matrix not in program.inputs:
+        source, transposed = _untransposed(matrix.args[0], program)
+        return source, not transposed
+    return matrix, False
+
+
+def _named(shape: list[Dim]) -> list[Dim]:
+    """A graph's input cannot have a size such as `rows * length`, so that gets a name of its own."""
+    return [Dim(str(size).replace(" * ", "_x_")) if isinstance(size, AlgebraicDim) else size for size in shape]

@@ -1,0 +1,29 @@
+"""Which programs a build holds."""
+
+from tenfold.backends.device import DTYPES
+from tenfold.backends.max.decoding_programs import decoding_programs
+from tenfold.backends.max.operations import attention, attention_backward
+from tenfold.backends.max.tracing import Input, Program, Sizes, trace
+from tenfold.backends.max.training_programs import training_programs
+from tenfold.model.config import ModelConfig
+
+
+def attention_programs(precision: str) -> list[Program]:
+    """The Mojo attention alone, for PyTorch to call."""
+    query, key = (Input(("rows", "length", heads, "dim"), DTYPES[precision]) for heads in ("heads", "kv_heads"))
+    backward_inputs = [query, query, key, key, query, Input(("rows", "heads", "length"))]
+    programs = []
+    for name, operation, inputs in (
+        ("attention", attention, [query, key, key]),
+        ("attention_backward", attention_backward, backward_inputs),
+    ):
+        sizes = Sizes([])
+        (given,), (outputs,) = trace(lambda tensors, run=operation: [run(*tensors)], [inputs], sizes)
+        programs.append(Program(name, sizes, given, outputs))
+    return programs
+
+
+def programs_for(config: ModelConfig | None, work: str, precision: str, fused: bool) -> list[Program]:
+    if config is None:
+        return attention_programs(precision)
+    return (training_programs if work == "train" else decoding_programs)(config, precision, fused)

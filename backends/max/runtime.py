@@ -1,0 +1,57 @@
+"""Compiled programs on a device, and torch's memory as MAX sees it. This needs MAX's runtime, and not its compiler."""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from max import driver, engine
+from max.driver import Buffer
+from torch import Tensor
+
+from tenfold.backends.device import DTYPES, Device, open_device
+from tenfold.backends.max.compiled import Build, compiled_file, cpu_target
+
+
+@functools.cache
+def _session(index: int | None) -> tuple[driver.Device, engine.InferenceSession]:
+    device = driver.CPU() if index is None else driver.Accelerator(index)
+    return device, engine.InferenceSession(devices=[device])
+
+
+class Runtime:
+    def __init__(self, path: Path, device: Device) -> None:
+        self.torch = device.torch
+        self.device, session = _session(device.torch.index if device.is_gpu else None)
+        self.programs = session.init_all(engine.read(path))
+
+    def __call__(self, name: str, *inputs: Buffer) -> list[Buffer]:
+        return self.programs[name].execute(*inputs)
+
+    def share(self, tensors: Iterable[Tensor]) -> list[Buffer]:
+        """The same memory, with no copy."""
+        self.hand_over()
+        return [Buffer.from_dlpack(tensor) for tensor in tensors]
+
+    def send(self, tensor: Tensor) -> Buffer:
+        """A copy on the device, aligned as MAX's kernels expect."""
+        return Buffer.from_dlpack(tensor.cpu().contiguous().clone()).to(self.device)
+
+    def read(self, buffer: Buffer) -> Tensor:
+        self.hand_over()
+        return torch.from_dlpack(buffer)
+
+    def hand_over(self) -> None:
+        """MAX and torch queue their work on different streams."""
+        self.device.synchronize()
+        if self.torch.type == "cuda":
+            torch.cuda.synchronize(self.torch)
+
+
+@functools.cache
+def attention_runtime(dtype: torch.dtype) -> Runtime:
+    """The Mojo attention on its own, for every shape."""
+    (precision,) = (name for name, known in DTYPES.items() if known == dtype)
+    return Runtime(
+        compiled_file(Build(None, "attention", precision, cpu_target(), mojo_attention=True)), open_device("cpu")
+    )

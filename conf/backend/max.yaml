@@ -1,0 +1,5 @@
+name: max
+attention: auto # graph or mojo
+matmul: auto # graph or mojo
+compiled_dir: null # unset: ~/.cache/tenfold/max
+target: null # for stage=precompile: a GPU such as sm_90a or gfx1201

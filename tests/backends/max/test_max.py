@@ -1,0 +1,151 @@
+"""What is particular to MAX. The shared contract covers its results; each new build here takes minutes."""
+
+import importlib.util
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support import GPT2_STYLE, LLAMA_STYLE, ROOT, SMALL, STYLES, needs_max
+from tenfold.backends import create_backend
+from tenfold.backends.device import open_device
+from tenfold.backends.max.compiled import Build
+from tenfold.backends.max.operations import mojo_attention
+from tenfold.backends.max.programs import programs_for
+from tenfold.backends.max.tracing import Input, Program, Sizes, trace
+from tenfold.errors import UnsupportedError
+from tenfold.experiments.gate import run_gate
+from tenfold.model.operations import written_out_attention
+
+slow = pytest.mark.slow
+pytestmark = needs_max
+
+
+def lower(*arguments):
+    from max.graph import DeviceRef
+
+    from tenfold.backends.max import lowering
+
+    return lowering.lower(arguments[0], DeviceRef.CPU(), *arguments[1:])
+
+
+@slow
+def test_the_signature_command_works_in_an_empty_folder_and_compiles_once(cli):
+    first = cli("backend=max", "stage=pretrain", "device=cpu")
+    assert (first.record.gate, first.err.count("Compiling MAX")) == ("pass", 1) and "MAX" in first.record.provider
+    losses = first.record.raw["losses"]
+    eager = cli("stage=pretrain", "device=cpu", "run=eager", "gate.enabled=false").record.raw["losses"]
+    assert losses[:20] == pytest.approx(eager[:20], rel=1e-3) and losses[-1] < losses[0] - 2
+    deeper = ["model.layers=3", "train.tokens_per_step=512", "train.steps=2", "optimizer.clip=0", "gate.enabled=false"]
+    assert "Compiling" not in cli("backend=max", "stage=pretrain", "device=cpu", "run=deeper", *deeper).err
+
+
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("config", STYLES[:2])
+def test_passes_the_gate_without_the_mojo_kernels(config):
+    backend = create_backend("max", open_device("cpu"), attention="graph", matmul="graph")
+    for work in ("train", "decode"):
+        result = run_gate(backend, config, work)
+        assert result.passed, result.table()
+
+
+@slow
+@pytest.mark.parametrize("config", STYLES)
+def test_every_switch_has_its_rules(config):
+    for work, precision, mojo in (("train", "bf16", False), ("train", "fp32", True), ("decode", "bf16", True)):
+        programs = programs_for(config, work, precision, mojo)
+        assert lower(programs, mojo).top_level_graph_names() == [program.name for program in programs]
+
+
+def test_all_the_operations_without_a_rule_are_named():
+    sizes = Sizes([4])
+    (given,), (outputs,) = trace(lambda x: [[x[0].cumsum(0).atan() + 1]], [[Input(("rows", 4))]], sizes)
+    with pytest.raises(UnsupportedError, match=r"no rule for: aten\.atan\.default, aten\.cumsum\.default\. "):
+        lower([Program("odd", sizes, given, outputs)])
+
+
+def test_a_named_size_is_never_mistaken_for_a_fixed_one():
+    sizes = Sizes([10_007, 2 * 10_009])
+    rows, length = sizes.traced("rows"), sizes.traced("length")
+    assert sizes.factors(10_007 * rows * length * length) == (10_007, ["rows", "length", "length"])
+    assert sizes.factors(10_009) == (10_009, [])
+
+
+def test_a_build_depends_on_the_block_and_not_on_the_depth():
+    build = Build(GPT2_STYLE, "train", "fp32", "gfx1201")
+    assert replace(build, config=replace(GPT2_STYLE, layers=20, name="deep")).file_name == build.file_name
+    changes = [{"config": LLAMA_STYLE}, {"precision": "bf16"}, {"target": "gfx1100"}, {"mojo_matmul": True}]
+    assert len({replace(build, **change).file_name for change in [{}, *changes]}) == 5
+
+
+@slow
+@pytest.mark.parametrize("shape", [(2, 4, 4, 1, 8), (1, 6, 2, 131, 20), (2, 3, 1, 64, 64), (1, 1, 1, 257, 3)])
+def test_the_mojo_attention_in_pytorch_matches_fp64(shape):
+    rows, heads, kv_heads, time, dim = shape
+    generator = torch.Generator().manual_seed(0)
+    *inputs, gradient = (
+        2 * torch.randn(rows, count, time, dim, generator=generator) for count in (heads, kv_heads, kv_heads, heads)
+    )
+
+    def results(attend, dtype):
+        tensors = [tensor.to(dtype).requires_grad_() for tensor in inputs]
+        output = attend(*tensors, None)
+        return [found.double() for found in (output, *torch.autograd.grad(output, tensors, gradient.to(dtype)))]
+
+    expected = results(written_out_attention, torch.float64)
+    torch.testing.assert_close(results(mojo_attention, torch.float32), expected, atol=1e-4, rtol=1e-4)
+
+
+@slow
+def test_only_attention_in_mojo_is_a_row_of_its_own(cli):
+    made = cli("stage=pretrain", *SMALL, "gate.enabled=true", "backend.attention=mojo", "train.steps=2").record
+    assert (made.backend, made.variant, made.gate) == ("eager", "attention=mojo", "pass") and "mojo" in made.provider
+
+
+def compile_the_head_for_a_radeon(path):
+    from tenfold.backends.max import compiled, programs
+
+    whole = programs.programs_for
+    programs.programs_for = lambda *build: [program for program in whole(*build) if program.name == "head_backward"]
+    compiled._compile(Build(GPT2_STYLE, "train", "bf16", "gfx1201"), path, None)
+
+
+@slow
+def test_a_backward_pass_compiles_for_a_radeon(tmp_path):
+    """The head has a norm, a softmax, both gradient products and a write in place, in a third of the time."""
+    script = f"import runpy; runpy.run_path({__file__!r})['compile_the_head_for_a_radeon']({str(tmp_path / 'out')!r})"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "tests")
+    assert b"gfx1201" in (tmp_path / "out").read_bytes()
+
+
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["gfx1201", "sm_90a"])
+def test_everything_compiles_ahead_of_time(cli, tmp_path, target):
+    cli("stage=precompile", "backend=max", "device=cpu", f"backend.target={target}", "backend.compiled_dir=compiled")
+    assert [target.encode() in path.read_bytes() for path in tmp_path.glob("compiled/*.mef")] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("stage=pretrain precision=fp16", "Use precision=bf16 or fp32"),
+        ("stage=pretrain backend.attention=flash", "Choose from: auto, graph, mojo"),
+        ("stage=pretrain backend.target=gfx1201", "is not this device"),
+        ("stage=precompile backend.target=radeon", "such as sm_90a or gfx1201"),
+        ("stage=precompile backend.target=sm_90a precision=fp32", "TF32"),
+        ("stage=precompile backend.target=sm_90a backend.matmul=mojo", "only on a CPU"),
+        ("stage=precompile backend=eager", "Use backend=max"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_the_fix(refused, arguments, message):
+    assert message in refused("backend=max", "device=cpu", *arguments.split())
+
+
+def test_without_max_the_message_gives_the_install_command(refused, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "max" else find(name, *rest))
+    assert "pip install 'max" in refused("backend=max", "stage=pretrain", "device=cpu")
