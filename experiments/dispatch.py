@@ -45,9 +45,10 @@ def run_all(settings: Settings) -> int:
         say(f"\n[{stage}]")
         checkpoint = None if source else settings.checkpoint
         gate = replace(settings.gate, quick=True) if settings.gate.quick is None else settings.gate
-        record, exit_status = run_cell(
-            replace(settings, stage=stage, checkpoint=checkpoint, gate=gate), Placement(source=source, unattended=True)
-        )
+        cell = replace(settings, stage=stage, checkpoint=checkpoint, gate=gate)
+        if stage == "export":  # the precision was meant for training, and there is no bf16 export
+            cell = replace(cell, precision="auto")
+        record, exit_status = run_cell(cell, Placement(source=source, unattended=True))
         if stage == "export" and record.status == "unavailable":
             break  # ONNX is an extra, and the message has said how to install it
         if exit_status or record.metrics.get("last_step", 0) < record.metrics.get("total_steps", 0):

@@ -33,7 +33,9 @@ def run_sweep(cells: Sequence[Settings]) -> int:
                 settings.stage, _TRAINED
             )
             source = next(filter(None, (sources.get((settings.model, stage)) for stage in wanted)), None)
-            placement = Placement(folder / f"{number}-{settings.stage}-{settings.backend}", source, unattended=True)
+            placement = Placement(
+                folder / f"{number}-{settings.stage}-{record.backend}".rstrip("-"), source, unattended=True
+            )
             process = multiprocessing.get_context("spawn").Process(target=_cell, args=(settings, placement, record))
             process.start()
             while process.is_alive():
