@@ -56,11 +56,9 @@ def choose_attention(asked: str, config: ModelConfig, device: Device, precision:
         return asked
     if asked == "mojo":
         from tenfold.backends.max import require_installed
+        from tenfold.backends.max.targets import require_mojo_attention, target_of
 
-        if device.is_gpu or precision == "fp16":
-            raise UnsupportedError(
-                "The Mojo attention runs only on a CPU, in fp32 or bf16. Use backend.attention=auto."
-            )
+        require_mojo_attention(target_of(device), precision, config.head_dim)
         require_installed()
         return asked
     best, best_seconds = "written_out", float("inf")

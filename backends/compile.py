@@ -21,7 +21,7 @@ from tenfold.backends.eager import EagerBackend, set_attention
 from tenfold.backends.interface import Backend, Decoder, Work
 from tenfold.backends.torch_decoder import FixedShapeDecoder
 from tenfold.backends.torch_trainer import StepStyle
-from tenfold.errors import UnavailableError
+from tenfold.errors import UnavailableError, UnsupportedError
 from tenfold.model.config import ModelConfig
 from tenfold.model.operations import written_out_attention
 from tenfold.model.transformer import Transformer
@@ -59,6 +59,8 @@ class CompileBackend(EagerBackend):
             raise UnavailableError(
                 "torch.compile is switched off. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE."
             )
+        if self.attention == "mojo" and self.style.captured:
+            raise UnsupportedError("A device graph cannot hold the Mojo attention. Set backend.capture=false.")
         if self.device.is_gpu and importlib.util.find_spec("triton") is None:
             raise UnavailableError("backend=compile needs Triton on a GPU. Install the one made for your torch build.")
         variable, usual = ("CC", ("gcc", "clang")) if self.device.is_gpu else ("CXX", ("g++",))

@@ -15,7 +15,7 @@ import torch
 from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
 
 GIB = 2**30
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # The driver's context, kernels and graphs live outside torch's allocator, and a memory cap has to cover them too.
 _DRIVER_BYTES = GIB
@@ -63,6 +63,16 @@ class Device:
         if self.is_gpu:
             torch.cuda.empty_cache()
 
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            torch.cuda.synchronize(self.torch)
+
+    def has_tf32(self) -> bool:
+        if not self.is_gpu:
+            return False
+        properties = torch.cuda.get_device_properties(self.torch)
+        return properties.gcnArchName.startswith(("gfx94", "gfx95")) if torch.version.hip else properties.major >= 8
+
     def has_fast_bf16(self) -> bool:
         if not self.is_gpu:
             return False
@@ -80,11 +90,19 @@ class Device:
             return "bf16" if self.has_fast_bf16() else "fp16" if self.is_gpu else "fp32"
         if asked == "bf16" and self.is_gpu and not self.has_fast_bf16():
             raise UnsupportedError(f"{self.name} has no bf16 matrix units. Use precision=fp16.")
+        if asked == "tf32" and not self.has_tf32():
+            raise UnsupportedError(f"{self.name} has no TF32 matrix units. Use precision=fp32.")
         return asked
 
+    def set_products(self, precision: str) -> None:
+        """TF32 is a switch for the whole process, which has to stay set through the backward pass."""
+        if self.is_gpu:
+            torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+
     def autocast(self, precision: str) -> AbstractContextManager[object]:
+        self.set_products(precision)
         # A cached cast would be baked into a captured graph.
-        dtype = None if precision == "fp32" else DTYPES[precision]
+        dtype = None if DTYPES[precision] == torch.float32 else DTYPES[precision]
         return torch.autocast(self.torch.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 

@@ -1,12 +1,13 @@
 """What the pipeline may ask of a backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from tenfold.backends.benchmarks import Case
 from tenfold.backends.device import Device
 from tenfold.backends.update import OptimizerConfig
 from tenfold.model.config import ModelConfig
@@ -92,6 +93,8 @@ class Precompiler(Protocol):
     """A backend whose compiled code is a file that can be made ahead of time."""
 
     def precompile(self, config: ModelConfig, work: Work) -> Path: ...
+
+    def precompile_kernels(self, cases: Sequence[Case]) -> Iterable[Path]: ...
 
 
 class Backend(Protocol):

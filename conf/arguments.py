@@ -18,6 +18,7 @@ TEXT_KEYS = (
     *_SWEEPABLE_PATHS,
     *("workdir", "results_dir", "run", "comparison", "variant", "infer.prompt", "infer.context_file", "export.dir"),
     *("data.text_key", "data.question_column", "data.answer_column", "data.context_column", "data.separator"),
+    *("backend.gemm", "backend.compiled_dir"),
 )
 
 

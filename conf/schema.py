@@ -11,7 +11,7 @@ from omegaconf.errors import ValidationError
 from tenfold.backends import backend_module
 from tenfold.backends.update import OptimizerConfig
 from tenfold.errors import UserError, require
-from tenfold.experiments.settings import GateConfig, Settings
+from tenfold.experiments.settings import GateConfig, KernelsConfig, Settings
 from tenfold.model.config import ModelConfig
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.export import ExportConfig
@@ -28,6 +28,7 @@ SECTIONS: dict[str, Any] = {
     "infer": InferConfig,
     "export": ExportConfig,
     "gate": GateConfig,
+    "kernels": KernelsConfig,
 }
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 

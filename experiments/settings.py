@@ -13,7 +13,19 @@ from tenfold.pipeline.sft import SftConfig
 from tenfold.pipeline.training.config import TrainConfig
 
 # A sweep runs them in this order.
-STAGES = ("all", "prepare", "precompile", "verify", "pretrain", "sft", "evaluate", "infer", "export", "report")
+STAGES = (
+    "all",
+    "prepare",
+    "precompile",
+    "verify",
+    "pretrain",
+    "sft",
+    "evaluate",
+    "infer",
+    "export",
+    "kernels",
+    "report",
+)
 BACKEND_FREE_STAGES = ("prepare", "export")
 
 
@@ -21,6 +33,18 @@ BACKEND_FREE_STAGES = ("prepare", "export")
 class GateConfig:
     enabled: bool = True  # gate the backend before pretrain, sft and infer
     quick: bool | None = None  # unset: the whole model in stage=verify, two layers before other stages
+
+
+@dataclass(frozen=True)
+class KernelsConfig:
+    rows: int | None = None  # sequences; unset: 16 on a GPU, 1 on a CPU
+    largest_square: int | None = None  # unset: 8,192 on a GPU, 1,024 on a CPU
+    seconds: float = 2.0  # of timing, for each kernel and size
+    precompile: bool = False  # stage=precompile makes these kernels, and not the model's graphs
+
+    def __post_init__(self) -> None:
+        require_positive("kernels.", self, "rows", "largest_square", "seconds")
+        require((self.largest_square or 4) >= 4, "kernels.largest_square must be 4 or more.")
 
 
 @dataclass(frozen=True)
@@ -48,6 +72,7 @@ class Settings:
     infer: InferConfig = field(default_factory=InferConfig)
     gate: GateConfig = field(default_factory=GateConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
+    kernels: KernelsConfig = field(default_factory=KernelsConfig)
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, STAGES)

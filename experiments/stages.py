@@ -14,6 +14,7 @@ from tenfold.backends.interface import Precompiler, count_targets
 from tenfold.console import progress_bar, say
 from tenfold.errors import UnsupportedError, require
 from tenfold.experiments.cell import RAW_SAMPLES, Cell
+from tenfold.experiments.kernels import chosen_cases, run_kernels
 from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
 from tenfold.pipeline import export, infer, prepare, sft
@@ -54,6 +55,12 @@ def run_precompile(cell: Cell) -> None:
     config, backend = _chosen_model(cell), cell.backend
     if not isinstance(backend, Precompiler):
         raise UnsupportedError(f"backend={backend.name} cannot compile ahead of time. Use backend=max.")
+    if cell.settings.kernels.precompile:
+        on_gpu = backend.device.is_gpu or bool(cell.settings.backend_options.get("target"))
+        for path in backend.precompile_kernels(chosen_cases(cell, config, on_gpu)):
+            say(f"Ready for stage=kernels: {path}")
+        cell.record.provider = "Kernels; compiled, not run"
+        return
     for work in ("train", "decode"):
         started = time.perf_counter()
         say(f"Ready to {work}: {backend.precompile(config, work)}")
@@ -205,4 +212,5 @@ RUNNERS: dict[str, Callable[[Cell], None]] = {
     "evaluate": run_evaluate,
     "infer": run_infer,
     "export": run_export,
+    "kernels": run_kernels,
 }

@@ -2,15 +2,17 @@
 
 import importlib.util
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
+from tenfold.backends.benchmarks import Case, Contender
 from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
-from tenfold.backends.max.compiled import Build, compiled_file, cpu_target, quiet_environment
+from tenfold.backends.max.compiled import Build, compiled_file, quiet_environment
+from tenfold.backends.max.contenders import builtin_entries, contender, read_users_gemm, users_entries
+from tenfold.backends.max.targets import require_mojo_attention, require_mojo_kernels, runs_mojo_kernels, target_of
 from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
 from tenfold.model.config import ModelConfig
 from tenfold.model.weights import Weights, build_model
@@ -26,6 +28,7 @@ class Options:
     matmul: str = "auto"
     compiled_dir: str | None = None  # unset: in the user's cache folder
     target: str | None = None  # the GPU that stage=precompile compiles for
+    gemm: str | None = None  # a .mojo file with the user's own product, for stage=kernels
 
     def __post_init__(self) -> None:
         for name in ("attention", "matmul"):
@@ -46,9 +49,12 @@ class MaxBackend:
     name, quantized = "max", False
 
     def __init__(self, options: Options, device: Device, precision: str) -> None:
-        self.options, self.target = options, options.target or _target_of(device)
+        self.options, self.target = options, options.target or target_of(device)
         self.for_gpu = device.is_gpu or options.target is not None
-        self.precision = device.choose_precision("bf16" if precision == "auto" and options.target else precision)
+        if options.target and precision in ("auto", "tf32"):  # this device says nothing about that one
+            self.precision = "bf16" if precision == "auto" else precision
+        else:
+            self.precision = device.choose_precision(precision)
         self.device = replace(device, outside_torch=device.is_gpu)
         mojo = ("mojo",) if self.for_gpu else ("mojo", "auto")
         self.mojo_attention, self.mojo_matmul = options.attention in mojo, options.matmul in mojo
@@ -56,24 +62,57 @@ class MaxBackend:
     def _check_build(self) -> None:
         if self.precision == "fp16":
             raise UnsupportedError("backend=max has no loss scaling, and so no fp16. Use precision=bf16 or fp32.")
-        if self.precision == "fp32" and self.target.startswith("sm_"):
-            raise UnsupportedError("On NVIDIA, MAX's fp32 products have only TF32's precision. Use precision=bf16.")
-        if self.for_gpu and (self.mojo_attention or self.mojo_matmul):
-            raise UnsupportedError("The Mojo kernels run only on a CPU. Unset backend.attention and backend.matmul.")
+        if not self._has_products():
+            raise UnsupportedError(
+                "MAX's fp32 products are TF32 on NVIDIA, and only there. Use that precision, or bf16."
+            )
+        if self.mojo_attention or self.mojo_matmul:
+            require_mojo_kernels(self.target)
+        require(self.options.gemm is None, "backend.gemm is for stage=kernels. Unset it here.")
         require_installed()
 
-    def check(self, work: Work) -> None:
-        self._check_build()
+    def _has_products(self) -> bool:
+        return self.precision != ("fp32" if self.target.startswith("sm_") else "tf32")
+
+    def _check_target(self) -> None:
         require(
-            self.target == _target_of(self.device),
+            self.target == target_of(self.device),
             f"backend.target={self.target} is not this device. It is for stage=precompile; unset it to run here.",
         )
 
+    def check(self, work: Work) -> None:
+        self._check_build()
+        self._check_target()
+
+    def _compiled(self, build: Build) -> Path:
+        return compiled_file(build, Path(self.options.compiled_dir).expanduser() if self.options.compiled_dir else None)
+
     def precompile(self, config: ModelConfig, work: Work) -> Path:
         self._check_build()
-        folder = Path(self.options.compiled_dir).expanduser() if self.options.compiled_dir else None
-        build = Build(config, work, self.precision, self.target, self.mojo_attention, self.mojo_matmul)
-        return compiled_file(build, folder)
+        if self.mojo_attention:
+            require_mojo_attention(self.target, self.precision, config.head_dim)
+        return self._compiled(Build(config, work, self.precision, self.target, self.mojo_attention, self.mojo_matmul))
+
+    def precompile_kernels(self, cases: Sequence[Case]) -> dict[Path, Build]:
+        """The user's comes first, so that a mistake in it shows at once."""
+        require_installed()
+        sixteen_bit, plain = DTYPES[self.precision].itemsize == 2, Build(None, "kernels", self.precision, self.target)
+        entries = builtin_entries(
+            cases, self.for_gpu, sixteen_bit, self._has_products(), runs_mojo_kernels(self.target)
+        )
+        builds = [replace(plain, entries=tuple(entries))]
+        if self.options.gemm:
+            source = read_users_gemm(self.options.gemm)
+            builds.insert(0, replace(plain, entries=tuple(users_entries(cases)), users_gemm=source))
+        return {self._compiled(build): build for build in builds if build.entries}
+
+    def contenders(self, cases: Sequence[Case]) -> list[tuple[Case, Contender]]:
+        self._check_target()
+        builds = self.precompile_kernels(cases)
+        from tenfold.backends.max.runtime import Runtime
+
+        loaded = [(Runtime(path, self.device), build.entries) for path, build in builds.items()]
+        return [(entry.case, contender(entry, run)) for run, entries in loaded for entry in entries]
 
     def provider(self, config: ModelConfig, work: Work) -> str:
         place = self.target if self.for_gpu else "the CPU"
@@ -110,15 +149,6 @@ class MaxBackend:
         from tenfold.backends.max.runtime import Runtime
 
         return Runtime(self.precompile(config, work), self.device)
-
-
-def _target_of(device: Device) -> str:
-    if not device.is_gpu:
-        return cpu_target()
-    properties = torch.cuda.get_device_properties(device.torch)
-    if torch.version.hip:
-        return str(properties.gcnArchName).partition(":")[0]
-    return f"sm_{properties.major}{properties.minor}{'a' * (properties.major >= 9)}"
 
 
 def create(options: Options, device: Device, precision: str) -> Backend:

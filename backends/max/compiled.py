@@ -3,24 +3,31 @@
 import hashlib
 import multiprocessing
 import os
+import re
 import time
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tenfold import storage
+from tenfold.backends.device import DTYPES
+from tenfold.backends.max.contenders import Entry
 from tenfold.console import say
 from tenfold.errors import UnavailableError, UnsupportedError, UserError
 from tenfold.model.config import ModelConfig
 
 _HERE = Path(__file__).parent
 _SOURCES = [
-    *(_HERE / f"{name}.py" for name in ("layout", "lowering", "operations", "parts", "rules", "tracing")),
+    *(
+        _HERE / f"{name}.py"
+        for name in ("kernel_graphs", "layout", "lowering", "operations", "parts", "rules", "tracing")
+    ),
     *_HERE.glob("*programs.py"),
-    *_HERE.glob("kernels/*.mojo"),
+    *_HERE.rglob("*.mojo"),
     *(_HERE.parents[1] / "model" / name for name in ("config.py", "operations.py", "transformer.py")),
-    *(_HERE.parent / name for name in ("torch_decoder.py", "update.py")),
+    *(_HERE.parent / name for name in ("benchmarks.py", "torch_decoder.py", "update.py")),
 ]
 _REPORT_SECONDS = 30
 
@@ -30,11 +37,13 @@ class Build:
     """Everything that a compiled file depends on. Depth, batch and length are not among them."""
 
     config: ModelConfig | None
-    work: str  # "train" or "decode"; or "attention", which needs no config
+    work: str  # "train" or "decode"; or "attention" or "kernels", which need no config
     precision: str
     target: str  # a GPU such as sm_90a or gfx1201, or this machine's CPU by name
     mojo_attention: bool = False
     mojo_matmul: bool = False
+    entries: tuple[Entry, ...] = ()  # the kernels to time
+    users_gemm: str | None = None  # its source
 
     @property
     def gpu_api(self) -> str | None:
@@ -46,12 +55,6 @@ class Build:
         code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_SOURCES))).hexdigest()
         key = storage.digest([build, code, metadata.version("max")])
         return f"{self.work}-{self.precision}-{self.target if self.gpu_api else 'cpu'}-{key}.mef"
-
-
-def cpu_target() -> str:
-    """Code for the CPU uses all its instructions, and a home folder may be shared between machines."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    return "cpu " + storage.digest(sorted({line for line in lines if line.startswith(("flags", "Features"))}))
 
 
 def quiet_environment() -> None:
@@ -108,7 +111,9 @@ def _compile_apart(build: Build, path: Path) -> None:
 def _compile(build: Build, path: Path, errors: Connection) -> None:
     quiet_environment()
     from max import driver, engine, graph
+    from mojo.paths import MojoCompilationError
 
+    from tenfold.backends.max.kernel_graphs import kernel_module, users_package
     from tenfold.backends.max.lowering import KERNELS, lower
     from tenfold.backends.max.programs import programs_for
 
@@ -118,14 +123,28 @@ def _compile(build: Build, path: Path, errors: Connection) -> None:
         driver.set_virtual_device_target_arch(build.target)
         driver.set_virtual_device_count(1)
     device = driver.Accelerator() if build.gpu_api else driver.CPU()
-    programs = programs_for(build.config, build.work, build.precision, build.mojo_attention)
+    place = graph.DeviceRef.from_device(device)
     try:
-        module = lower(programs, graph.DeviceRef.from_device(device), build.mojo_matmul)
-        kernels = [KERNELS] if build.mojo_attention or build.mojo_matmul else []
-        engine.InferenceSession(devices=[device]).compile(module, custom_extensions=kernels).export_mef(path)
+        with TemporaryDirectory() as scratch:
+            package = KERNELS if build.users_gemm is None else users_package(build.users_gemm, Path(scratch))
+            if build.entries:
+                module = kernel_module(build.entries, DTYPES[build.precision], place, package)
+            else:
+                programs = programs_for(build.config, build.work, build.precision, build.mojo_attention)
+                module = lower(programs, place, build.mojo_matmul)
+            kernels = [package] if build.mojo_attention or build.mojo_matmul or build.entries else []
+            engine.InferenceSession(devices=[device]).compile(module, custom_extensions=kernels).export_mef(path)
     except UserError as error:
         errors.send(error)
-    except (RuntimeError, ValueError) as error:
-        cause = " ".join(str(error.__cause__ or error).split())[:1000]
+    except (RuntimeError, ValueError, MojoCompilationError) as error:
+        errors.send(_explained(build, str(error.__cause__ or error) if isinstance(error, RuntimeError) else str(error)))
+
+
+def _explained(build: Build, output: str) -> UserError:
+    if build.users_gemm is None:
         fix = "Use backend=eager, or stage=precompile on a machine with the whole of MAX."
-        errors.send(UnsupportedError(f"MAX cannot compile {build.file_name} ({cause}). {fix}"))
+        return UnsupportedError(f"MAX cannot compile {build.file_name} ({' '.join(output.split())[:1000]}). {fix}")
+    if own := re.search(r"/gemm\.mojo:(\d+):\d+: error: (.*)", output):
+        return UserError(f"backend.gemm does not compile. Line {own[1]}: {own[2][:300]}")
+    cause = next(iter(re.findall(r"error: (.*)", output)), " ".join(output.split()))
+    return UserError(f"backend.gemm cannot be called ({cause[:300]}). Define gemm as docs/examples/gemm.mojo does.")

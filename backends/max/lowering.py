@@ -31,7 +31,7 @@ def lower(programs: Sequence[Program], device: DeviceRef, with_mojo_matmul: bool
         )
     module = Module()
     for program in programs:
-        _add_graph(module, program, device, with_mojo_matmul)
+        add_graph(module, program, device, with_mojo_matmul)
     return module
 
 
@@ -46,7 +46,7 @@ def _result(program: Program, node: Node, device: DeviceRef) -> Result:
     return Result(shape, DTYPES[value.dtype], DeviceRef.CPU() if node.meta.get("on_host") else device)
 
 
-def _add_graph(module: Module, program: Program, device: DeviceRef, with_mojo_matmul: bool) -> None:
+def add_graph(module: Module, program: Program, device: DeviceRef, with_mojo_matmul: bool) -> None:
     nodes = program.nodes()
     caches = {cache for node in nodes for cache in node.args[: _CACHE_ARGUMENTS.get(node.target, 0)]}
     kernels = [KERNELS] if with_mojo_matmul or any(node.target in MOJO_RULES for node in nodes) else []

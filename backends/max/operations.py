@@ -21,14 +21,14 @@ def attend_cache(keys: Tensor, values: Tensor, query: Tensor, key: Tensor, value
     raise NotImplementedError(_ONLY_TRACED)
 
 
-@custom_op("tenfold_max::attention", mutates_args=(), device_types="cpu")
+@custom_op("tenfold_max::attention", mutates_args=())
 def attention(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Causal, on (rows, time, heads, head_dim). Also gives the log of each softmax's sum, (rows, heads, time)."""
     output, log_sums = _run_alone("attention", query, key, value)
     return output, log_sums
 
 
-@custom_op("tenfold_max::attention_backward", mutates_args=(), device_types="cpu")
+@custom_op("tenfold_max::attention_backward", mutates_args=())
 def attention_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sums: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,7 +39,7 @@ def attention_backward(
 def _run_alone(name: str, *tensors: Tensor) -> list[Tensor]:
     from tenfold.backends.max.runtime import attention_runtime
 
-    run = attention_runtime(tensors[0].dtype)
+    run = attention_runtime(tensors[0].dtype, tensors[0].device)
     return [run.read(buffer) for buffer in run(name, *run.share(t.detach().contiguous() for t in tensors))]
 
 

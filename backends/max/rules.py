@@ -20,6 +20,7 @@ ours = torch.ops.tenfold_max
 DTYPES = {
     torch.float32: DType.float32,
     torch.bfloat16: DType.bfloat16,
+    torch.float16: DType.float16,
     torch.int64: DType.int64,
     torch.bool: DType.bool,
 }
@@ -48,7 +49,7 @@ def _cast(x: TensorValue, dtype: DType) -> TensorValue:
 
 def _wide(dtype: DType) -> DType:
     """PyTorch computes on bf16 values in fp32, and rounds once."""
-    return DType.float32 if dtype == DType.bfloat16 else dtype
+    return DType.float32 if dtype in (DType.bfloat16, DType.float16) else dtype
 
 
 def _elementwise(function: Callable[..., TensorValue]) -> Callable[..., TensorValue]:
@@ -132,8 +133,10 @@ def _matmul(out: Result, left: TensorValue, right: TensorValue) -> TensorValue:
     return _cast(ops.matmul(left, right), out.dtype)
 
 
-def mojo_matmul(out: Result, left: TensorValue, right: TensorValue, transposed: Sequence[bool]) -> TensorValue:
-    parameters = dict(zip(("left_transposed", "right_transposed"), transposed, strict=True))
+def mojo_matmul(
+    out: Result, left: TensorValue, right: TensorValue, transposed: Sequence[bool], tiled: bool = False
+) -> TensorValue:
+    parameters = dict(zip(("left_transposed", "right_transposed", "tiled"), (*transposed, tiled), strict=True))
     return ops.custom("tenfold_matmul", out.device, [left, right], [out.type], parameters)[0].tensor
 
 
@@ -148,8 +151,8 @@ def _attention(out: Result, *values: TensorValue) -> list[TensorValue]:
 
 
 def _attention_backward(out: Result, *values: TensorValue) -> list[TensorValue]:
-    types = [value.type for value in values[1:4]]
-    return [result.tensor for result in ops.custom("tenfold_attention_backward", out.device, values, types)]
+    types = [value.type for value in (*values[1:4], values[-1])]  # the last is the kernel's scratch memory
+    return [result.tensor for result in ops.custom("tenfold_attention_backward", out.device, values, types)[:3]]
 
 
 def _same(out: Result, x: TensorValue, **_: Any) -> TensorValue:

@@ -9,8 +9,9 @@ from max import driver, engine
 from max.driver import Buffer
 from torch import Tensor
 
-from tenfold.backends.device import DTYPES, Device, open_device
-from tenfold.backends.max.compiled import Build, compiled_file, cpu_target
+from tenfold.backends.device import DTYPES, Device
+from tenfold.backends.max.compiled import Build, compiled_file
+from tenfold.backends.max.targets import target_of
 
 
 @functools.cache
@@ -49,9 +50,7 @@ class Runtime:
 
 
 @functools.cache
-def attention_runtime(dtype: torch.dtype) -> Runtime:
+def attention_runtime(dtype: torch.dtype, place: torch.device) -> Runtime:
     """The Mojo attention on its own, for every shape."""
-    (precision,) = (name for name, known in DTYPES.items() if known == dtype)
-    return Runtime(
-        compiled_file(Build(None, "attention", precision, cpu_target(), mojo_attention=True)), open_device("cpu")
-    )
+    precision, device = next(name for name, known in DTYPES.items() if known == dtype), Device(place, str(place))
+    return Runtime(compiled_file(Build(None, "attention", precision, target_of(device), mojo_attention=True)), device)

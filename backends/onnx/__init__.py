@@ -41,8 +41,8 @@ class OnnxBackend:
     name = "onnx"
 
     def __init__(self, options: Options, device: Device, precision: str) -> None:
-        if precision == "bf16":
-            raise UnsupportedError("backend=onnx has no bf16 graph. Use precision=fp32 or fp16.")
+        if precision in ("bf16", "tf32"):
+            raise UnsupportedError(f"backend=onnx has no {precision} graph. Use precision=fp32 or fp16.")
         require(precision != "fp16" or not options.int8, "Set precision=fp16 or backend.int8=true, not both.")
         self.options, self.quantized = options, options.int8
         self.chosen, self.device, self.problem = "cpu", device, ""

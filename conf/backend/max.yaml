@@ -3,3 +3,4 @@ attention: auto # graph or mojo
 matmul: auto # graph or mojo
 compiled_dir: null # unset: ~/.cache/tenfold/max
 target: null # for stage=precompile: a GPU such as sm_90a or gfx1201
+gemm: null # for stage=kernels: a .mojo file with your own product

@@ -20,6 +20,7 @@ class Bar(NamedTuple):
 
 
 BARS = {"fp32": Bar(2, 1e-6, 1e-4), "bf16": Bar(3, 1e-3, 8e-2), "fp16": Bar(3, 2e-4, 2e-2)}
+BARS["tf32"] = BARS["fp16"]  # its products round to as many bits
 QUANTIZED_BAR = Bar(math.inf, 1e-3, 8e-2)  # eager has no such error to compare with, so only bf16's cap holds
 _LOSS_CAP = 1e-2  # a loss averages many errors, and on random weights even a broken model's is not far off
 _UPDATE_CAP = 5e-3  # an update is a small difference of fp32 weights, so their rounding looms large in it

@@ -2,12 +2,9 @@
 
 Only a 64 x 64 tile of scores exists at a time, where the written-out form moves time x time floats for each head
 several times over. Tiles are held as (keys, queries), so the softmax runs along whole vectors. Tensors are
-(rows, time, heads, head_dim) in fp32 or bf16, sums are fp32, and keys may be grouped. There is no GPU version.
+(rows, time, heads, head_dim) in fp32 or bf16, sums are fp32, and keys may be grouped.
 """
 
-import extensibility
-from extensibility import InputTensor, OutputTensor
-from max.algorithm import parallelize
 from std.math import align_up, exp, log, sqrt
 
 from .tiles import LANES, Floats, Scratch, Vector, at, load
@@ -219,68 +216,3 @@ def backward_group[
     dk.write(d_keys, row, key_head, 0, time, width, 1, 1)
     dv.write(d_values, row, key_head, 0, time, width, 1, 1)
     _ = scratch^
-
-
-@extensibility.register("tenfold_attention")
-struct Attention:
-    @staticmethod
-    def execute[
-        dtype: DType, //, target: StaticString
-    ](
-        output: OutputTensor[dtype=dtype, rank=4, ...],
-        log_sums: OutputTensor[dtype=DType.float32, rank=3, ...],
-        query: InputTensor[dtype=dtype, rank=4, ...],
-        key: InputTensor[dtype=dtype, rank=4, ...],
-        value: InputTensor[dtype=dtype, rank=4, ...],
-    ) raises:
-        comptime assert target == "cpu", "this attention runs only on a CPU"
-        var time = query.dim_size(1)
-        var heads = query.dim_size(2)
-        var dim = query.dim_size(3)
-        var o = Heads[dtype](Int(output.unsafe_ptr()), time, heads, dim)
-        var q = Heads[dtype](Int(query.unsafe_ptr()), time, heads, dim)
-        var k = Heads[dtype](Int(key.unsafe_ptr()), time, key.dim_size(2), dim)
-        var v = Heads[dtype](Int(value.unsafe_ptr()), time, key.dim_size(2), dim)
-        var sums = at[DType.float32](Int(log_sums.unsafe_ptr()))
-
-        def work(task: Int) {imm}:
-            forward_head(o, sums, q, k, v, task // heads, task % heads)
-
-        parallelize(work, query.dim_size(0) * heads)
-
-
-@extensibility.register("tenfold_attention_backward")
-struct AttentionBackward:
-    @staticmethod
-    def execute[
-        dtype: DType, //, target: StaticString
-    ](
-        d_query: OutputTensor[dtype=dtype, rank=4, ...],
-        d_key: OutputTensor[dtype=dtype, rank=4, ...],
-        d_value: OutputTensor[dtype=dtype, rank=4, ...],
-        d_output: InputTensor[dtype=dtype, rank=4, ...],
-        query: InputTensor[dtype=dtype, rank=4, ...],
-        key: InputTensor[dtype=dtype, rank=4, ...],
-        value: InputTensor[dtype=dtype, rank=4, ...],
-        output: InputTensor[dtype=dtype, rank=4, ...],
-        log_sums: InputTensor[dtype=DType.float32, rank=3, ...],
-    ) raises:
-        comptime assert target == "cpu", "this attention runs only on a CPU"
-        var time = query.dim_size(1)
-        var heads = query.dim_size(2)
-        var key_heads = key.dim_size(2)
-        var dim = query.dim_size(3)
-        var dq = Heads[dtype](Int(d_query.unsafe_ptr()), time, heads, dim)
-        var dk = Heads[dtype](Int(d_key.unsafe_ptr()), time, key_heads, dim)
-        var dv = Heads[dtype](Int(d_value.unsafe_ptr()), time, key_heads, dim)
-        var q = Heads[dtype](Int(query.unsafe_ptr()), time, heads, dim)
-        var k = Heads[dtype](Int(key.unsafe_ptr()), time, key_heads, dim)
-        var v = Heads[dtype](Int(value.unsafe_ptr()), time, key_heads, dim)
-        var o = Heads[dtype](Int(output.unsafe_ptr()), time, heads, dim)
-        var d_o = Heads[dtype](Int(d_output.unsafe_ptr()), time, heads, dim)
-        var sums = at[DType.float32](Int(log_sums.unsafe_ptr()))
-
-        def work(task: Int) {imm}:
-            backward_group(dq, dk, dv, q, k, v, o, d_o, sums, task // key_heads, task % key_heads)
-
-        parallelize(work, query.dim_size(0) * key_heads)

@@ -1,15 +1,13 @@
 """One new token on the CPU: a matrix-vector product, and attention that writes the cache and reads only what is filled.
 
 Both are bound by memory, so each reads its matrix once, in order, and copies nothing. They take fp32 or bf16, and add
-in fp32. There is no GPU version.
+in fp32.
 """
 
-import extensibility
-from extensibility import InputTensor, OutputTensor
-from extensibility import _MutableInputTensor as MutableInputTensor
 from max.algorithm import parallelize
 from std.math import ceildiv, exp, sqrt
 
+from .gpu import Arguments
 from .tiles import LANES, Vector, at
 
 comptime STREAMS = 4  # rows read side by side, which keeps more loads in flight
@@ -66,62 +64,41 @@ def matvec[
     parallelize(work, ceildiv(outputs, TASK_ROWS))
 
 
-@extensibility.register("tenfold_attend_cache")
-struct AttendCache:
-    @staticmethod
-    def execute[
-        dtype: DType, //, target: StaticString
-    ](
-        output: OutputTensor[dtype=dtype, rank=4, ...],
-        keys: MutableInputTensor[dtype=dtype, rank=4, ...],
-        values: MutableInputTensor[dtype=dtype, rank=4, ...],
-        query: InputTensor[dtype=dtype, rank=4, ...],
-        key: InputTensor[dtype=dtype, rank=4, ...],
-        value: InputTensor[dtype=dtype, rank=4, ...],
-        start: Int64,
-    ) raises:
-        """The cache is (rows, kv_heads, slots, head_dim), and the rest (rows, heads, 1, head_dim)."""
-        comptime assert target == "cpu", "this attention runs only on a CPU"
-        var slots = keys.dim_size(2)
-        var dim = keys.dim_size(3)
-        var group = query.dim_size(1) // keys.dim_size(1)
-        var filled = Int(start) + 1
-        var results = at[dtype](Int(output.unsafe_ptr()))
-        var all_keys = at[dtype](Int(keys.unsafe_ptr()))
-        var all_values = at[dtype](Int(values.unsafe_ptr()))
-        var queries = at[dtype](Int(query.unsafe_ptr()))
-        var new_keys = at[dtype](Int(key.unsafe_ptr()))
-        var new_values = at[dtype](Int(value.unsafe_ptr()))
+def attend_cache[dtype: DType](given: Arguments, key_heads: Int):
+    """`given` is as for the GPU's `AttendCache`, and `key_heads` counts those of all rows."""
+    var results, all_keys, all_values = at[dtype](Int(given[0])), at[dtype](Int(given[1])), at[dtype](Int(given[2]))
+    var queries, new_keys, new_values = at[dtype](Int(given[3])), at[dtype](Int(given[4])), at[dtype](Int(given[5]))
+    var slots, dim, group, filled = Int(given[6]), Int(given[7]), Int(given[8]), Int(given[9]) + 1
 
-        def work(task: Int) {imm}:
-            var own_keys = all_keys.unsafe_offset(task * slots * dim)
-            var own_values = all_values.unsafe_offset(task * slots * dim)
-            for d in range(dim):
-                own_keys[unsafe_offset=(filled - 1) * dim + d] = new_keys[unsafe_offset=task * dim + d]
-                own_values[unsafe_offset=(filled - 1) * dim + d] = new_values[unsafe_offset=task * dim + d]
-            var weights = List[Float32](length=filled, fill=0)
-            var whole = dim - dim % LANES
-            for head in range(task * group, (task + 1) * group):
-                var top = Float32.MIN_FINITE
+    def work(task: Int) {imm}:
+        var own_keys = all_keys.unsafe_offset(task * slots * dim)
+        var own_values = all_values.unsafe_offset(task * slots * dim)
+        for d in range(dim):
+            own_keys[unsafe_offset=(filled - 1) * dim + d] = new_keys[unsafe_offset=task * dim + d]
+            own_values[unsafe_offset=(filled - 1) * dim + d] = new_values[unsafe_offset=task * dim + d]
+        var weights = List[Float32](length=filled, fill=0)
+        var whole = dim - dim % LANES
+        for head in range(task * group, (task + 1) * group):
+            var top = Float32.MIN_FINITE
+            for slot in range(filled):
+                var score = dots[1](own_keys.unsafe_offset(slot * dim), queries.unsafe_offset(head * dim), dim)
+                weights[slot] = score / sqrt(Float32(dim))
+                top = max(top, weights[slot])
+            var total = Float64(0)
+            for slot in range(filled):
+                weights[slot] = exp(max(weights[slot] - top, -60))
+                total += weights[slot].cast[DType.float64]()
+
+            @always_inline
+            def mix[width: Int](d: Int) {imm}:
+                var sum = SIMD[DType.float32, width](0)
                 for slot in range(filled):
-                    var score = dots[1](own_keys.unsafe_offset(slot * dim), queries.unsafe_offset(head * dim), dim)
-                    weights[slot] = score / sqrt(Float32(dim))
-                    top = max(top, weights[slot])
-                var total = Float64(0)
-                for slot in range(filled):
-                    weights[slot] = exp(max(weights[slot] - top, -60))
-                    total += weights[slot].cast[DType.float64]()
+                    sum += own_values.unsafe_load[width=width](slot * dim + d).cast[DType.float32]() * weights[slot]
+                results.unsafe_store(head * dim + d, (sum / total.cast[DType.float32]()).cast[dtype]())
 
-                @always_inline
-                def mix[width: Int](d: Int) {imm}:
-                    var sum = SIMD[DType.float32, width](0)
-                    for slot in range(filled):
-                        sum += own_values.unsafe_load[width=width](slot * dim + d).cast[DType.float32]() * weights[slot]
-                    results.unsafe_store(head * dim + d, (sum / total.cast[DType.float32]()).cast[dtype]())
+            for d in range(0, whole, LANES):
+                mix[LANES](d)
+            for d in range(whole, dim):
+                mix[1](d)
 
-                for d in range(0, whole, LANES):
-                    mix[LANES](d)
-                for d in range(whole, dim):
-                    mix[1](d)
-
-        parallelize(work, keys.dim_size(0) * keys.dim_size(1))
+    parallelize(work, key_heads)

@@ -2,23 +2,20 @@
 
 Each task packs a slab of both sides into fp32 once, and sweeps a register tile over them, so the transposed copies that
 MAX's own product needs are never made. Sums restart every DEPTH terms, which keeps a product over a whole vocabulary as
-exact as PyTorch's. A few rows go to `matvec` instead. There is no GPU version.
+exact as PyTorch's. A few rows go to `matvec` instead.
 """
 
-import extensibility
-from extensibility import InputTensor, OutputTensor
 from max.algorithm import parallelize
 from std.math import align_up, ceildiv
 from std.sys import num_logical_cores
 
 from .decoding import matvec
-from .tiles import LANES, Floats, Scratch, Vector, at, load
+from .tiles import LANES, MATVEC_ROWS, Floats, Scratch, Vector, at, load
 
 # Twelve sums, two vectors of one side and a value of the other fill AVX2's sixteen registers.
 comptime ROWS = 6
 comptime COLUMNS = 2 * LANES
 comptime DEPTH = 256
-comptime MATVEC_ROWS = 4
 
 
 @always_inline
@@ -56,28 +53,6 @@ def add_tile(tile: Floats, a: Floats, b: Floats, depth: Int):
             sums[2 * i + 1] = factor.fma(right, sums[2 * i + 1])
     comptime for i in range(2 * ROWS):
         tile.unsafe_store(i * LANES, load(tile, i * LANES) + sums[i])
-
-
-@extensibility.register("tenfold_matmul")
-struct Matmul:
-    @staticmethod
-    def execute[
-        dtype: DType, //, target: StaticString, left_transposed: Bool, right_transposed: Bool
-    ](
-        output: OutputTensor[dtype=dtype, rank=2, ...],
-        left: InputTensor[dtype=dtype, rank=2, ...],
-        right: InputTensor[dtype=dtype, rank=2, ...],
-    ) raises:
-        comptime assert target == "cpu", "this product runs only on a CPU"
-        var size = left.dim_size(0 if left_transposed else 1)
-        multiply[left_transposed, right_transposed](
-            at[dtype](Int(output.unsafe_ptr())),
-            at[dtype](Int(left.unsafe_ptr())),
-            at[dtype](Int(right.unsafe_ptr())),
-            output.dim_size(0),
-            output.dim_size(1),
-            size,
-        )
 
 
 @no_inline

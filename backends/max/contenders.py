@@ -1,0 +1,68 @@
+"""Which of MAX's kernels, ours and the user's take on each case of stage=kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from tenfold import storage
+from tenfold.backends.benchmarks import Case, CausalAttention, Contender, Product
+from tenfold.errors import UserError, require
+
+if TYPE_CHECKING:
+    from tenfold.backends.max.runtime import Runtime
+
+USERS = "Mojo, yours"
+_MAX_SOURCE_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Entry:
+    case: Product | CausalAttention
+    kernel: str
+
+    @property
+    def graph(self) -> str:
+        return f"kernel_{storage.digest(repr(self))}"
+
+
+def builtin_entries(cases: Sequence[Case], on_gpu: bool, sixteen_bit: bool, maxs: bool, ours: bool) -> list[Entry]:
+    """`maxs` and `ours` say whose kernels run on this device in this precision."""
+    entries = []
+    for case in cases:
+        if isinstance(case, Product):
+            offered = {"MAX": maxs, "Mojo, tiled": ours, "Mojo, matrix units": ours and on_gpu and sixteen_bit}
+        elif isinstance(case, CausalAttention):
+            offered = {
+                "MAX, written out": maxs,
+                "MAX, fused": maxs and on_gpu and sixteen_bit and not case.backward,  # it has no backward pass
+                "Mojo": ours and (not on_gpu or (sixteen_bit and case.head_dim <= 128)),
+            }
+        else:
+            continue
+        entries += [Entry(case, kernel) for kernel, runs in offered.items() if runs]
+    return entries
+
+
+def users_entries(cases: Sequence[Case]) -> list[Entry]:
+    return [Entry(case, USERS) for case in cases if isinstance(case, Product) and not any(case.transposed)]
+
+
+def read_users_gemm(name: str) -> str:
+    path = Path(name).expanduser()
+    require(path.is_file(), f"backend.gemm={name} is not a file. Give a .mojo file that defines gemm; see docs/max.md.")
+    require(path.stat().st_size <= _MAX_SOURCE_BYTES, f"{path} is over 1 MB. Give the .mojo source file.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save the .mojo source file as UTF-8.") from None
+
+
+def contender(entry: Entry, run: "Runtime") -> Contender:
+    def bind(inputs: Sequence[Tensor]) -> Callable[[], Sequence[Any]]:
+        return partial(run, entry.graph, *run.share(inputs))
+
+    return Contender(entry.kernel, bind, run.hand_over)

@@ -1,0 +1,252 @@
+"""Causal attention on a GPU's matrix units, forward and backward, with scores, softmax and products fused.
+
+Scores exist only in registers, 16 x 64 to a warp, where the written-out form moves time x time floats for each head
+several times over. The backward pass is two kernels, so that no two blocks add to the same gradient. Tensors are
+(rows, time, heads, head_dim) in 16 bits, with a head_dim of at most 128. It needs NVIDIA's sm_80 or later or AMD's RDNA4.
+"""
+
+from std.math import ceildiv, exp2, log2, sqrt
+
+from .fragments import Matrix, Rows, Tile, column_of, multiply_add, reduce_rows, row_of, spread
+from .gpu import Arguments, Kernel, Launcher, Shared, Sums, Thread
+
+comptime BLOCK = 64
+comptime HIDDEN = Float32(-1e30)
+comptime LOG2_E = Float32(1.4426950408889634)
+
+# The places in a kernel's `Arguments`.
+comptime ROWS, TIME, HEADS, KEY_HEADS, DIM = 0, 1, 2, 3, 4
+comptime QUERY, KEY, VALUE, OUTPUT, LOG_SUMS = 5, 6, 7, 8, 9
+comptime D_OUTPUT, D_QUERY, D_KEY, D_VALUE, DELTAS = 10, 11, 12, 13, 14
+
+
+@always_inline
+def head_of[dtype: DType](given: Arguments, tensor: Int, head: Int) -> Matrix[dtype]:
+    """(time, head_dim). `head` counts on through all rows."""
+    var time, dim = Int(given[TIME]), Int(given[DIM])
+    var heads = Int(given[KEY_HEADS if tensor in (KEY, VALUE, D_KEY, D_VALUE) else HEADS])
+    return Matrix[dtype](
+        Int(given[tensor]) + 2 * (head // heads * time * heads + head % heads) * dim, time, dim, heads * dim
+    )
+
+
+@always_inline
+def per_query(given: Arguments, tensor: Int, head: Int) -> Matrix[DType.float32]:
+    var time = Int(given[TIME])
+    return Matrix[DType.float32](Int(given[tensor]) + 4 * head * time, time, 1, 1)
+
+
+@always_inline
+def set_rows[T: Thread](thread: T, column: Matrix[DType.float32], top: Int, values: Rows):
+    comptime for i in range(2):
+        if column_of(thread, 0) == 0 and top + row_of(thread, 2 * i) < column.rows:
+            column.at(top + row_of(thread, 2 * i), 0)[] = values[i]
+
+
+@always_inline
+def own_rows[
+    T: Thread, dtype: DType, width: Int
+](thread: T, mut tile: Tile[dtype, BLOCK, width], source: Matrix[dtype], start: Int) -> Array[
+    SIMD[dtype, 8], width // 16
+]:
+    """This warp's 16 of the block's rows, which stay in registers."""
+    tile.fetch(thread, source, start, 0)
+    thread.barrier()
+    tile.show(thread)
+    thread.barrier()
+    var fragments = Array[SIMD[dtype, 8], width // 16](fill=0)
+    comptime for d in range(width // 16):
+        fragments[d] = tile.fragment(thread, thread.index() // 32 * 16, 16 * d)
+    return fragments^
+
+
+@always_inline
+def advance[
+    T: Thread, dtype: DType, width: Int
+](thread: T, mut one: Tile[dtype, BLOCK, width], mut other: Tile[dtype, BLOCK, width]):
+    thread.barrier()
+    one.show(thread)
+    other.show(thread)
+    thread.barrier()
+
+
+@always_inline
+def dots[
+    T: Thread, dtype: DType, width: Int
+](thread: T, own: Array[SIMD[dtype, 8], width // 16], tile: Tile[dtype, BLOCK, width], first: Int) -> Sums:
+    """Of this warp's rows with 16 of the tile's."""
+    var sums = Sums(0)
+    comptime for d in range(width // 16):
+        sums = multiply_add(thread, own[d], tile.fragment(thread, first, 16 * d), sums)
+    return sums
+
+
+@always_inline
+def mix[
+    T: Thread, dtype: DType, width: Int
+](thread: T, mut sums: Array[Sums, width // 16], weights: Sums, tile: Tile[dtype, BLOCK, width], first: Int):
+    """Adds 16 of the tile's rows, weighted."""
+    var rounded = weights.cast[dtype]()
+    comptime for d in range(width // 16):
+        sums[d] = multiply_add(thread, rounded, tile.fragment[True](thread, 16 * d, first), sums[d])
+
+
+@always_inline
+def hide_future[T: Thread, //, rows_are_keys: Bool = False](thread: T, var scores: Sums, top: Int, left: Int) -> Sums:
+    comptime for i in range(8):
+        var ahead = left + column_of(thread, i) - top - row_of(thread, i)
+        scores[i] = HIDDEN if (ahead < 0 if rows_are_keys else ahead > 0) else scores[i]
+    return scores
+
+
+struct Forward[dtype: DType, width: Int](Kernel):
+    comptime Slab = Tile[Self.dtype, BLOCK, Self.width]
+    comptime shared_bytes = 2 * Self.Slab.bytes
+
+    @staticmethod
+    @always_inline
+    def run[T: Thread](thread: T, shared: Shared[DType.uint8], given: Arguments):
+        var blocks = ceildiv(Int(given[TIME]), BLOCK)
+        var head, start = thread.block() // blocks, (blocks - 1 - thread.block() % blocks) * BLOCK  # longest first
+        var key_head, top = head // Int(given[HEADS] // given[KEY_HEADS]), start + thread.index() // 32 * 16
+        var k, v = head_of[Self.dtype](given, KEY, key_head), head_of[Self.dtype](given, VALUE, key_head)
+        var keys = Self.Slab(shared, 0)
+        var values = Self.Slab(shared, Self.Slab.bytes)
+        var queries = own_rows(thread, keys, head_of[Self.dtype](given, QUERY, head), start)
+        var scale = LOG2_E / sqrt(Float32(given[DIM]))
+        var results = Array[Sums, Self.width // 16](fill=0)
+        var tops, totals = Rows(HIDDEN), Sums(0)
+        keys.fetch(thread, k, 0, 0)
+        values.fetch(thread, v, 0, 0)
+        for first in range(0, start + 1, BLOCK):
+            advance(thread, keys, values)
+            if first < start:
+                keys.fetch(thread, k, first + BLOCK, 0)
+                values.fetch(thread, v, first + BLOCK, 0)
+            var scores = Array[Sums, 4](fill=0)
+            var largest = spread(tops)
+            comptime for j in range(4):
+                scores[j] = dots(thread, queries, keys, 16 * j) * scale
+                if first == start:
+                    scores[j] = hide_future(thread, scores[j], top, first + 16 * j)
+                largest = max(largest, scores[j])
+            var new_tops = reduce_rows[True](thread, largest)
+            var shrink = spread(exp2(tops - new_tops))
+            tops = new_tops
+            totals *= shrink
+            comptime for d in range(Self.width // 16):
+                results[d] *= shrink
+            comptime for j in range(4):
+                var weights = exp2(scores[j] - spread(tops))
+                totals += weights
+                mix(thread, results, weights, values, 16 * j)
+        var sums = reduce_rows[False](thread, totals)
+        comptime for d in range(Self.width // 16):
+            head_of[Self.dtype](given, OUTPUT, head).store(thread, top, 16 * d, results[d] * spread(1 / sums))
+        set_rows(thread, per_query(given, LOG_SUMS, head), top, (tops + log2(sums)) / LOG2_E)
+
+
+struct QueryGradient[dtype: DType, width: Int](Kernel):
+    """It also leaves each query's dot product of output and gradient, for `KeyGradients`."""
+
+    comptime Slab = Tile[Self.dtype, BLOCK, Self.width]
+    comptime shared_bytes = 2 * Self.Slab.bytes
+
+    @staticmethod
+    @always_inline
+    def run[T: Thread](thread: T, shared: Shared[DType.uint8], given: Arguments):
+        var blocks = ceildiv(Int(given[TIME]), BLOCK)
+        var head, start = thread.block() // blocks, (blocks - 1 - thread.block() % blocks) * BLOCK
+        var key_head, top = head // Int(given[HEADS] // given[KEY_HEADS]), start + thread.index() // 32 * 16
+        var k, v = head_of[Self.dtype](given, KEY, key_head), head_of[Self.dtype](given, VALUE, key_head)
+        var keys = Self.Slab(shared, 0)
+        var values = Self.Slab(shared, Self.Slab.bytes)
+        var d_outputs = own_rows(thread, keys, head_of[Self.dtype](given, D_OUTPUT, head), start)
+        var outputs = own_rows(thread, keys, head_of[Self.dtype](given, OUTPUT, head), start)
+        var products = Sums(0)
+        comptime for d in range(Self.width // 16):
+            products += outputs[d].cast[DType.float32]() * d_outputs[d].cast[DType.float32]()
+        var deltas = reduce_rows[False](thread, products)
+        set_rows(thread, per_query(given, DELTAS, head), top, deltas)
+        var queries = own_rows(thread, keys, head_of[Self.dtype](given, QUERY, head), start)
+        var log_sums = per_query(given, LOG_SUMS, head)
+        var tops = LOG2_E * Rows(log_sums.get(top + row_of(thread, 0), 0), log_sums.get(top + row_of(thread, 2), 0))
+        var scale = 1 / sqrt(Float32(given[DIM]))
+        var results = Array[Sums, Self.width // 16](fill=0)
+        keys.fetch(thread, k, 0, 0)
+        values.fetch(thread, v, 0, 0)
+        for first in range(0, start + 1, BLOCK):
+            advance(thread, keys, values)
+            if first < start:
+                keys.fetch(thread, k, first + BLOCK, 0)
+                values.fetch(thread, v, first + BLOCK, 0)
+            comptime for j in range(4):
+                var scores = dots(thread, queries, keys, 16 * j) * (scale * LOG2_E)
+                if first == start:
+                    scores = hide_future(thread, scores, top, first + 16 * j)
+                var d_weights = dots(thread, d_outputs, values, 16 * j)
+                mix(thread, results, exp2(scores - spread(tops)) * (d_weights - spread(deltas)), keys, 16 * j)
+        comptime for d in range(Self.width // 16):
+            head_of[Self.dtype](given, D_QUERY, head).store(thread, top, 16 * d, results[d] * scale)
+
+
+struct KeyGradients[dtype: DType, width: Int](Kernel):
+    """Scores are (keys, queries) here. A block goes through all the heads that share its keys."""
+
+    comptime Slab = Tile[Self.dtype, BLOCK, Self.width]
+    comptime shared_bytes = 2 * Self.Slab.bytes + 2 * 4 * BLOCK
+
+    @staticmethod
+    @always_inline
+    def run[T: Thread](thread: T, shared: Shared[DType.uint8], given: Arguments):
+        var time, group = Int(given[TIME]), Int(given[HEADS] // given[KEY_HEADS])
+        var key_head, start = thread.block() // ceildiv(time, BLOCK), thread.block() % ceildiv(time, BLOCK) * BLOCK
+        var top = start + thread.index() // 32 * 16
+        var queries = Self.Slab(shared, 0)
+        var d_outputs = Self.Slab(shared, Self.Slab.bytes)
+        var figures = shared.unsafe_offset(2 * Self.Slab.bytes).unsafe_bitcast[Float32]()  # log sums, then deltas
+        var keys = own_rows(thread, queries, head_of[Self.dtype](given, KEY, key_head), start)
+        var values = own_rows(thread, queries, head_of[Self.dtype](given, VALUE, key_head), start)
+        var scale = 1 / sqrt(Float32(given[DIM]))
+        var d_keys = Array[Sums, Self.width // 16](fill=0)
+        var d_values = Array[Sums, Self.width // 16](fill=0)
+        for head in range(key_head * group, (key_head + 1) * group):
+            var q, d_o = head_of[Self.dtype](given, QUERY, head), head_of[Self.dtype](given, D_OUTPUT, head)
+            var source = per_query(given, LOG_SUMS, head) if thread.index() < BLOCK else per_query(given, DELTAS, head)
+            for first in range(start, time, BLOCK):
+                # Without the other kernels' early fetch: these sums leave no registers for it.
+                queries.fetch(thread, q, first, 0)
+                d_outputs.fetch(thread, d_o, first, 0)
+                var figure = source.get(first + thread.index() % BLOCK, 0)
+                thread.barrier()
+                queries.show(thread)
+                d_outputs.show(thread)
+                figures[unsafe_offset=thread.index()] = figure
+                thread.barrier()
+                for j in range(0, BLOCK, 16):
+                    var tops, deltas = Sums(0), Sums(0)
+                    comptime for i in range(8):
+                        tops[i] = figures[unsafe_offset=j + column_of(thread, i)]
+                        deltas[i] = figures[unsafe_offset=BLOCK + j + column_of(thread, i)]
+                    var scores = dots(thread, keys, queries, j) * scale
+                    if first == start:
+                        scores = hide_future[True](thread, scores, top, first + j)
+                    var weights = exp2((scores - tops) * LOG2_E)
+                    mix(thread, d_values, weights, d_outputs, j)
+                    mix(thread, d_keys, weights * (dots(thread, values, d_outputs, j) - deltas), queries, j)
+        comptime for d in range(Self.width // 16):
+            head_of[Self.dtype](given, D_KEY, key_head).store(thread, top, 16 * d, d_keys[d] * scale)
+            head_of[Self.dtype](given, D_VALUE, key_head).store(thread, top, 16 * d, d_values[d])
+
+
+def attend_on_gpu[L: Launcher, //, dtype: DType, backward: Bool](gpu: L, given: Arguments) raises:
+    var blocks = Int(given[ROWS]) * ceildiv(Int(given[TIME]), BLOCK)
+    comptime for width in range(64, 129, 64):
+        if Int(given[DIM]) <= width:
+            comptime if backward:
+                gpu.launch[QueryGradient[dtype, width]](blocks * Int(given[HEADS]), given)
+                gpu.launch[KeyGradients[dtype, width]](blocks * Int(given[KEY_HEADS]), given)
+            else:
+                gpu.launch[Forward[dtype, width]](blocks * Int(given[HEADS]), given)
+            return
+    raise Error("The Mojo attention takes heads of at most 128 channels on a GPU.")

@@ -1,0 +1,153 @@
+"""16 x 16 matrices spread over a warp, eight values to a thread, and their way from global memory through shared.
+
+Operands and sums have one layout, so a product's result feeds the next product without leaving the registers.
+"""
+
+from .gpu import THREADS, Global, Shared, Sums, Thread
+
+comptime PADDING = 8  # puts a tile's rows in different banks
+comptime Rows = SIMD[DType.float32, 2]  # a value for each of the two rows that a thread has a part of
+
+
+@always_inline
+def row_of[T: Thread](thread: T, i: Int) -> Int:
+    var lane = thread.index() % 32
+    return lane % 16 if T.radeon else lane // 4 + i // 2 % 2 * 8
+
+
+@always_inline
+def column_of[T: Thread](thread: T, i: Int) -> Int:
+    var lane = thread.index() % 32
+    return lane // 16 * 8 + i if T.radeon else lane % 4 * 2 + i % 2 + i // 4 * 8
+
+
+@always_inline
+def spread(rows: Rows) -> Sums:
+    return Sums(rows[0], rows[0], rows[1], rows[1], rows[0], rows[0], rows[1], rows[1])
+
+
+@always_inline
+def reduce_rows[T: Thread, //, largest: Bool](thread: T, values: Sums) -> Rows:
+    """Each row's sum, or its largest value."""
+
+    @always_inline
+    def join(a: Float32, b: Float32) -> Float32:
+        return max(a, b) if largest else a + b
+
+    var rows = Rows(0)
+    comptime for i in range(2):
+        rows[i] = join(join(values[2 * i], values[2 * i + 1]), join(values[2 * i + 4], values[2 * i + 5]))
+    comptime if T.radeon:  # where both are the same row
+        var half = join(rows[0], rows[1])
+        return Rows(join(half, thread.shuffle_xor(half, 16)))
+    else:
+        comptime for i in range(4):
+            rows[i % 2] = join(rows[i % 2], thread.shuffle_xor(rows[i % 2], 1 + i // 2))
+        return rows
+
+
+@always_inline
+def multiply_add[T: Thread, dtype: DType](thread: T, a: SIMD[dtype, 8], b: SIMD[dtype, 8], c: Sums) -> Sums:
+    """Adds a times the transpose of b to c."""
+    comptime if T.radeon:
+        return thread.wmma(b, a, c)  # its sums lie transposed, so the operands swap
+    else:
+        var left = thread.mma(a, SIMD[dtype, 4](b[0], b[1], b[4], b[5]), c.slice[4]())
+        var right = thread.mma(a, SIMD[dtype, 4](b[2], b[3], b[6], b[7]), c.slice[4, offset=4]())
+        return Sums(left[0], left[1], left[2], left[3], right[0], right[1], right[2], right[3])
+
+
+@fieldwise_init
+struct Matrix[dtype: DType](ImplicitlyCopyable):
+    """In global memory. Outside its bounds, reads give zero and writes are dropped."""
+
+    var address: Int
+    var rows: Int
+    var columns: Int
+    var stride: Int
+
+    @always_inline
+    def at(self, row: Int, column: Int) -> Global[Self.dtype]:
+        return Global[Self.dtype](unsafe_from_address=self.address).unsafe_offset(row * self.stride + column)
+
+    @always_inline
+    def get(self, row: Int, column: Int) -> Scalar[Self.dtype]:
+        if row < self.rows and column < self.columns:
+            return self.at(row, column)[]
+        return 0
+
+    @always_inline
+    def is_aligned(self) -> Bool:
+        return (self.stride | self.columns) % 8 == 0 and self.address % 16 == 0
+
+    @always_inline
+    def store[T: Thread](self, thread: T, top: Int, left: Int, sums: Sums):
+        var values = sums.cast[Self.dtype]()
+        comptime for i in range(0, 8, 2):
+            var row = top + row_of(thread, i)
+            var column = left + column_of(thread, i)
+            if row < self.rows and column < self.columns:
+                if self.is_aligned():
+                    self.at(row, column).unsafe_store[alignment=4](values.slice[2, offset=i]())
+                else:
+                    self.at(row, column)[] = values[i]
+                    if column + 1 < self.columns:
+                        self.at(row, column + 1)[] = values[i + 1]
+
+
+struct Tile[dtype: DType, rows: Int, columns: Int]:
+    """In shared memory. `fetch` holds the next one in registers, so that it loads while this one is in use."""
+
+    comptime stride = Self.columns + PADDING
+    comptime bytes = 2 * Self.rows * Self.stride
+    comptime chunks = Self.rows * Self.columns // (8 * THREADS)
+
+    var memory: Shared[Self.dtype]
+    var next: Array[SIMD[Self.dtype, 8], Self.chunks]
+
+    @always_inline
+    def __init__(out self, shared: Shared[DType.uint8], offset: Int):
+        self.memory = shared.unsafe_offset(offset).unsafe_bitcast[Scalar[Self.dtype]]()
+        self.next = Array[SIMD[Self.dtype, 8], Self.chunks](fill=0)
+
+    @always_inline
+    def fetch[T: Thread](mut self, thread: T, source: Matrix[Self.dtype], top: Int, left: Int):
+        var whole = source.is_aligned()
+        comptime for chunk in range(Self.chunks):
+            var first = 8 * (chunk * THREADS + thread.index())
+            var row = top + first // Self.columns
+            var column = left + first % Self.columns
+            var values = SIMD[Self.dtype, 8](0)
+            if not whole:
+                comptime for i in range(8):
+                    values[i] = source.get(row, column + i)
+            elif row < source.rows and column < source.columns:
+                values = source.at(row, column).unsafe_load[width=8, alignment=16]()
+            self.next[chunk] = values
+
+    @always_inline
+    def show[T: Thread](self, thread: T):
+        """Puts what was fetched in shared memory. The caller has a barrier on each side."""
+        comptime for chunk in range(Self.chunks):
+            var first = 8 * (chunk * THREADS + thread.index())
+            var index = first // Self.columns * Self.stride + first % Self.columns
+            self.memory.unsafe_store[alignment=16](index, self.next[chunk])
+
+    @always_inline
+    def fragment[T: Thread, //, transposed: Bool = False](self, thread: T, top: Int, left: Int) -> SIMD[Self.dtype, 8]:
+        """Of the tile or of its transpose, with `top` and `left` counted in that."""
+        var lane = thread.index() % 32
+        comptime if not transposed:
+            var row = self.memory.unsafe_offset((top + lane % 16) * Self.stride + left + lane // 16 * 8)
+            comptime if T.radeon:
+                return row.unsafe_load[width=8, alignment=16]()
+            else:
+                return thread.ldmatrix[False](row)
+        elif T.radeon:
+            var values = SIMD[Self.dtype, 8](0)
+            comptime for i in range(8):
+                values[i] = self.memory[unsafe_offset=(left + column_of(thread, i)) * Self.stride + top + lane % 16]
+            return values
+        else:
+            var index = (left + lane % 8 + lane // 16 * 8) * Self.stride + top + lane // 8 % 2 * 8
+            return thread.ldmatrix[True](self.memory.unsafe_offset(index))

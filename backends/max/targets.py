@@ -1,0 +1,47 @@
+"""The name that MAX compiles for, and where our Mojo kernels run."""
+
+from pathlib import Path
+
+import torch
+
+from tenfold import storage
+from tenfold.backends.device import Device
+from tenfold.errors import UnsupportedError
+
+_WIDEST_GPU_HEAD = 128
+
+
+def target_of(device: Device) -> str:
+    if not device.is_gpu:
+        return _cpu_target()
+    properties = torch.cuda.get_device_properties(device.torch)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}{'a' * (properties.major >= 9)}"
+
+
+def _cpu_target() -> str:
+    """Code for the CPU uses all its instructions, and a home folder may be shared between machines."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    return "cpu " + storage.digest(sorted({line for line in lines if line.startswith(("flags", "Features"))}))
+
+
+def runs_mojo_kernels(target: str) -> bool:
+    return int(target[3:].rstrip("a")) >= 80 if target.startswith("sm_") else target.startswith(("cpu", "gfx120"))
+
+
+def require_mojo_kernels(target: str) -> None:
+    if not runs_mojo_kernels(target):
+        raise UnsupportedError(
+            f"The Mojo kernels need NVIDIA's sm_80 or later or AMD's RDNA4, not {target}. "
+            "Unset backend.attention and backend.matmul."
+        )
+
+
+def require_mojo_attention(target: str, precision: str, head_dim: int) -> None:
+    require_mojo_kernels(target)
+    if not target.startswith("cpu") and (precision not in ("bf16", "fp16") or head_dim > _WIDEST_GPU_HEAD):
+        raise UnsupportedError(
+            f"On a GPU, the Mojo attention takes 16-bit heads of at most {_WIDEST_GPU_HEAD} channels. "
+            "Use precision=bf16, or unset backend.attention."
+        )
