@@ -1,14 +1,22 @@
 """Messages and progress. They go to standard error, because standard output is for generated text."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
 
+on_progress: list[Callable[[], None]] = []  # told of every message and step, which is how a sweep sees a hang
+
+
+def _note_progress() -> None:
+    for listener in on_progress:
+        listener()
+
 
 def say(message: str) -> None:
+    _note_progress()
     with suppress(OSError):  # the terminal may be gone or the log's disk full, and a run must still get to save
         if sys.stderr.isatty():
             tqdm.write(message, file=sys.stderr)
@@ -16,7 +24,13 @@ def say(message: str) -> None:
             print(message, file=sys.stderr, flush=True)
 
 
-class _LoggedBar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):  # type: ignore[type-arg]
+    def update(self, n: float | None = 1) -> bool | None:
+        _note_progress()
+        return super().update(n)
+
+
+class _LoggedBar(_Bar):
     """Whole lines for a log file, where a terminal gets one line redrawn."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
@@ -31,7 +45,7 @@ class _LoggedBar(tqdm):  # type: ignore[type-arg]
 
 def progress_bar(**options: Any) -> "tqdm[Any]":
     if sys.stderr.isatty():
-        return tqdm(file=sys.stderr, dynamic_ncols=True, leave=False, **options)
+        return _Bar(file=sys.stderr, dynamic_ncols=True, leave=False, **options)
     return _LoggedBar(file=sys.stderr, mininterval=30, miniters=1, **options)
 
 

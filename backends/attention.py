@@ -63,7 +63,7 @@ def choose_attention(asked: str, config: ModelConfig, device: Device, precision:
         return asked
     best, best_seconds = "written_out", float("inf")
     for name in ("flash", "cudnn", "efficient") if asked == "auto" else (asked,):
-        seconds = _time_kernel(KERNELS[name], config, device, precision)
+        seconds = time_kernel(KERNELS[name], config, device, precision)
         if seconds < _MARGIN * best_seconds:
             best, best_seconds = name, seconds
     if asked not in ("auto", best):
@@ -75,7 +75,7 @@ def choose_attention(asked: str, config: ModelConfig, device: Device, precision:
 
 
 @torch.enable_grad()
-def _time_kernel(attend: Attend, config: ModelConfig, device: Device, precision: str) -> float:
+def time_kernel(attend: Attend, config: ModelConfig, device: Device, precision: str) -> float:
     """Seconds for forward and backward, or infinity if the kernel refuses. A CPU has one kernel, so it only tries."""
     rows, length = (max(1, _PROBE_TOKENS // config.context), config.context) if device.is_gpu else (1, 8)
     query, key, value = (

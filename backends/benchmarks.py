@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -37,6 +38,10 @@ class Contender(NamedTuple):
     name: str
     bind: Callable[[Sequence[Tensor]], Callable[[], Sequence[Any]]]
     wait: Callable[[], None] = lambda: None  # for work that torch's own stream does not hold
+
+    @classmethod
+    def of(cls, name: str, function: Callable[..., Sequence[Tensor]]) -> "Contender":
+        return cls(name, lambda inputs: partial(function, *inputs))
 
 
 @runtime_checkable

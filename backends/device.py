@@ -85,6 +85,8 @@ class Device:
         require(
             asked != "int8", "int8 is a format for weights. Use backend=onnx backend.int8=true, or export.weights=int8."
         )
+        if asked == "fp8":
+            raise UnsupportedError("Only backend=triton trains in FP8. Use that, or precision=bf16.")
         require_choice("precision", asked, ("auto", *DTYPES))
         if asked == "auto":
             return "bf16" if self.has_fast_bf16() else "fp16" if self.is_gpu else "fp32"

@@ -33,6 +33,11 @@ def set_attention(model: Transformer, attend: Attend) -> Transformer:
     return model
 
 
+def checkpoint_blocks(model: Transformer) -> None:
+    for block in model.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+
+
 class EagerBackend:
     quantized = False
     loss_bytes_per_logit = 14  # the logits, their fp32 log-softmax and two gradients, all alive at once
@@ -73,8 +78,7 @@ class EagerBackend:
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
         model = self.lower_for_training(build_model(config, state.weights, self.device.torch))
         if spec.activation_checkpointing:
-            for block in model.blocks:
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+            checkpoint_blocks(model)
         return TorchTrainer(model, state, spec, self.device, self.precision, self.style)
 
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,12 +16,20 @@ from tenfold.backends.loss_scale import LossScale
 from tenfold.backends.torch_optimizer import TorchAdamW
 from tenfold.model.transformer import Transformer
 
+UPDATE_SCOPE = "update"  # its name in a profile
+
 
 @dataclass(frozen=True)
 class StepStyle:
     fused_optimizer: bool = True
     captured: bool = False
     compiled: bool = False
+
+
+class Optimizer(Protocol):
+    moments: dict[str, Tensor]
+
+    def update(self, lr: Tensor, loss_scale: Tensor) -> Tensor: ...
 
 
 class TorchTrainer:
@@ -31,11 +40,18 @@ class TorchTrainer:
     """
 
     def __init__(
-        self, model: Transformer, state: TrainState, spec: TrainerSpec, device: Device, precision: str, style: StepStyle
+        self,
+        model: Transformer,
+        state: TrainState,
+        spec: TrainerSpec,
+        device: Device,
+        precision: str,
+        style: StepStyle,
+        optimizer: Optimizer | None = None,
     ) -> None:
         self.model, self.device, self.precision, self.style = model, device, precision, style
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self.optimizer = TorchAdamW(self.parameters, state, spec.optimizer, style.fused_optimizer)
+        self.optimizer = optimizer or TorchAdamW(self.parameters, state, spec.optimizer, style.fused_optimizer)
         self.updates = state.updates
         self.scale = LossScale(state.loss_scale, state.updates_at_scale)
         self.lr, self.loss_scale, self.loss_weight = self.controls = torch.ones(3, device=device.torch)
@@ -54,7 +70,7 @@ class TorchTrainer:
         """Compile everything and reach the peak of memory now, while running out still costs nothing."""
         self.loss_scale.fill_(math.nan)  # the update skips a norm that is not finite, so the weights stay as they are
         if self.style.captured:
-            return capture(programs, after_rehearsal=self.model.zero_grad)
+            return capture(programs, after_rehearsal=self._drop_gradients)
         if self.device.is_gpu or self.style.compiled:
             for program in programs:
                 program()
@@ -82,7 +98,11 @@ class TorchTrainer:
             self._loss(shape)
 
     def _update(self) -> None:
-        self.grad_norm.copy_(self.optimizer.update(self.lr, self.loss_scale))
+        with torch.profiler.record_function(UPDATE_SCOPE):
+            self.grad_norm.copy_(self.optimizer.update(self.lr, self.loss_scale))
+
+    def _drop_gradients(self) -> None:
+        self.model.zero_grad()
 
     def _clear_gradients(self) -> None:
         if self.style.captured:  # graphs add into fixed addresses

@@ -16,7 +16,17 @@ _FOLDER = Path(__file__).parent
 _SWEEPABLE_PATHS = ("checkpoint", "data.corpus", "data.qa", "data.tokenizer", "infer.prompt_file")
 TEXT_KEYS = (
     *_SWEEPABLE_PATHS,
-    *("workdir", "results_dir", "run", "comparison", "variant", "infer.prompt", "infer.context_file", "export.dir"),
+    *(
+        "workdir",
+        "results_dir",
+        "run",
+        "comparison",
+        "variant",
+        "rung",
+        "infer.prompt",
+        "infer.context_file",
+        "export.dir",
+    ),
     *("data.text_key", "data.question_column", "data.answer_column", "data.context_column", "data.separator"),
     *("backend.gemm", "backend.compiled_dir"),
 )

@@ -1,5 +1,6 @@
 """Composing the command line with Hydra into one `Settings` for each cell."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tenfold.conf.arguments import GROUPS, Arguments, group_options
+from tenfold.conf.experiments import command_lines
 from tenfold.conf.schema import default_sections, to_settings, unknown_key
 from tenfold.errors import UserError, require, require_choice
 from tenfold.experiments.settings import Settings
@@ -30,12 +32,26 @@ class Plan:
 
 def make_plan(arguments: Arguments) -> Plan:
     ConfigStore.instance().store("schema", default_sections())
+    _cached_compose.cache_clear()
     try:
         with initialize_config_module("tenfold.conf", version_base="1.3"):
-            return _plan(arguments)
+            return _whole_plan(arguments)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         cause = " ".join(str(error).strip().splitlines()[:2])
         raise UserError(f"The settings cannot be composed: {cause} See --help for the form.") from None
+
+
+def _whole_plan(arguments: Arguments) -> Plan:
+    chosen = [_spellings(o) for o in map(_parse, arguments.overrides) if o.key_or_group == "experiment"]
+    require(all(len(names) == 1 for names in chosen), "Run one experiment at a time.")
+    config = _compose([names[0] for names in chosen], arguments.config_dir)
+    if "cells" not in config:
+        return _plan(arguments)
+    devices = [_spellings(o)[0] for o in map(_parse, arguments.overrides) if o.key_or_group == "device"]
+    device = devices[-1].partition("=")[2] if devices else config.device
+    plans = [_plan(line) for line in command_lines(OmegaConf.to_object(config.cells), device, arguments)]
+    cells = {repr(cell): cell for plan in plans for cell in plan.cells}
+    return Plan(list(cells.values()), True, plans[0].shown)
 
 
 def _plan(arguments: Arguments) -> Plan:
@@ -79,7 +95,13 @@ def _spellings(override: Override) -> list[str]:
 
 
 def _own_keys(config: DictConfig) -> list[str]:
-    return [str(key) for key in config if key != "hydra"]
+    return [str(key) for key in config if key not in ("hydra", "cells")]
+
+
+@functools.cache
+def _cached_compose(*overrides: str) -> DictConfig:
+    """Each takes a tenth of a second, and an experiment's cells share many."""
+    return compose("config", list(overrides), return_hydra_config=True)
 
 
 def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
@@ -91,7 +113,7 @@ def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
         if key in GROUPS:
             require_choice(key, value.strip("'\""), group_options(key, config_dir))
             groups.append(f"{key}={value}")
-    config = compose("config", extra + groups, return_hydra_config=True)
+    config = _cached_compose(*extra, *groups)
     if not (values := [text for text in overrides if text.lstrip("+").partition("=")[0] not in GROUPS]):
         return config
     known = list(_dotted_keys(OmegaConf.to_container(OmegaConf.masked_copy(config, _own_keys(config)))))
@@ -102,7 +124,7 @@ def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
                 options = ", ".join(name for name in known if name.startswith("backend.") and name != "backend.name")
                 raise UserError(f"backend={config.backend.name} has no key {key}. Its keys: {options or 'none'}.")
             raise unknown_key(key, known)
-    return compose("config", extra + groups + [text.lstrip("+") for text in values], return_hydra_config=True)
+    return _cached_compose(*extra, *groups, *(text.lstrip("+") for text in values))
 
 
 def _dotted_keys(tree: Any, prefix: str = "") -> Iterator[str]:

@@ -9,7 +9,7 @@ defaults:
   - experiment: null
 
 device: auto # cpu, cuda or cuda:N; a Radeon is cuda too
-precision: auto # fp32, bf16 or fp16
+precision: auto # fp32, tf32, bf16, fp16 or fp8
 memory_gib: null # a cap, to leave room for other programs
 seed: 0
 
@@ -19,3 +19,4 @@ run: null # a training run's name
 checkpoint: null # latest, best or a path
 comparison: null # a name shared by records that were measured side by side
 variant: null # a label for the record
+rung: null # its place and name in a ladder, as "3 bf16"

@@ -1,7 +1,7 @@
 """One stage on one backend: the backend it gets, the gate it passes, and the record it fills."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -9,10 +9,11 @@ from tenfold.backends import create_backend
 from tenfold.backends.device import GIB, open_device
 from tenfold.backends.interface import Backend, Work
 from tenfold.console import say
-from tenfold.errors import UserError
+from tenfold.errors import UnsupportedError, UserError
 from tenfold.experiments.gate import run_gate
 from tenfold.experiments.gate.memo import GateMemo
 from tenfold.experiments.records import Record
+from tenfold.experiments.sensors import Meter, find_sensors
 from tenfold.experiments.settings import Settings
 from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
@@ -44,6 +45,7 @@ class Cell:
     settings: Settings
     placement: Placement
     record: Record
+    meter: Meter = field(default_factory=lambda: Meter({}))
 
     @property
     def workdir(self) -> Path:
@@ -53,9 +55,14 @@ class Cell:
     def backend(self) -> Backend:
         settings = self.settings
         device = open_device(settings.device, settings.memory_gib)
-        self.record.device = device.name
+        self.record.device, self.meter = device.name, Meter(find_sensors(device))
         backend = create_backend(settings.backend, device, settings.precision, **settings.backend_options)
         self.record.device, self.record.precision = backend.device.name, backend.precision
+        if getattr(backend, "interpreted", False) and settings.stage != "verify":
+            raise UnsupportedError(
+                f"Without a GPU, backend={backend.name} runs only in an interpreter, whose speed means nothing. "
+                "Use stage=verify, or another backend."
+            )
         return backend
 
     @property
@@ -117,8 +124,12 @@ class Cell:
 
         self.note_model(job.model)
         self.record.tokens_per_step = job.data.tokens_per_step
-        result = train(job, self.backend, start)
-        self.record.metrics |= {"checkpoint": str(result.checkpoint), "last_step": result.last_step}
+        backend = self.backend  # which also finds the device's sensors
+        with self.meter.running():
+            result = train(job, backend, start)
+        self.record.metrics["last_step"] = result.last_step
+        if result.checkpoint:
+            self.record.metrics["checkpoint"] = str(result.checkpoint)
         if not result.losses:
             self.record.reason = "The run had already finished."
             return result
@@ -132,6 +143,7 @@ class Cell:
         assert rate is not None
         self.note_peak()
         record.set_rate(rate)
+        record.metrics |= self.meter.figures(*result.stepping, rate.median)
         record.first_step = result.first_step
         record.reason = f"Stopped by a {result.stopped_by}, and saved." if result.stopped_by else ""
         record.metrics |= {

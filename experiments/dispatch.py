@@ -7,10 +7,8 @@ from pathlib import Path
 from tenfold.console import say
 from tenfold.errors import require
 from tenfold.experiments.cell import Placement
-from tenfold.experiments.records import load_records
 from tenfold.experiments.runner import results_dir, run_cell
 from tenfold.experiments.settings import Settings
-from tenfold.experiments.summary import comparison_text, write_summary
 from tenfold.experiments.sweep import run_sweep
 from tenfold.pipeline.qa.reading import read_examples
 
@@ -26,7 +24,7 @@ def dispatch(cells: Sequence[Settings], sweep: bool) -> int:
                 cell.stage not in ("all", "report"),
                 f"A sweep cannot run stage={cell.stage}. Name its stages, as in stage=pretrain,sft,infer.",
             )
-        return run_sweep(cells)
+        return _sweep_and_report(cells) if cells[0].experiment else run_sweep(cells)
     (settings,) = cells
     if settings.stage == "all":
         return run_all(settings)
@@ -56,11 +54,18 @@ def run_all(settings: Settings) -> int:
         source = Path(record.metrics["checkpoint"]) if "checkpoint" in record.metrics else None
     short = replace(settings.train, steps=_COMPARED_STEPS, tokens=None, epochs=None, eval_steps=1)
     compared = replace(settings, stage="pretrain", backend_options={}, train=short)
-    return run_sweep([replace(compared, backend=name) for name in _COMPARED_BACKENDS])
+    return _sweep_and_report([replace(compared, backend=name) for name in _COMPARED_BACKENDS])
+
+
+def _sweep_and_report(cells: Sequence[Settings]) -> int:
+    status = run_sweep(cells)
+    if status <= 1:
+        report(results_dir(cells[0]))
+    return status
 
 
 def report(folder: Path) -> int:
-    records = load_records(folder)
-    require(bool(records), f"{folder} holds no records. Run a stage first, or set results_dir.")
-    say(f"{comparison_text(records)}\nWrote {write_summary(folder)}.")
+    from tenfold.experiments.report import write_report  # matplotlib takes a second to import
+
+    say(f"The report is {write_report(folder)}.")
     return 0

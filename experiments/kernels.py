@@ -71,15 +71,12 @@ def run_kernels(cell: Cell) -> None:
 
 
 def _pytorchs(case: Case, config: ModelConfig, device: Device, precision: str) -> list[Contender]:
-    def contender(name: str, function: Callable[..., Sequence[Tensor]]) -> Contender:
-        return Contender(name, lambda inputs: partial(function, *inputs))
-
     if not isinstance(case, CausalAttention):
-        return [contender(PYTORCH, case.pytorch)]
+        return [Contender.of(PYTORCH, case.pytorch)]
     fastest = KERNELS[choose_attention("auto", config, device, precision)]
     return [
-        contender(PYTORCH, partial(case.using, fastest)),
-        contender(f"{PYTORCH}, written out", partial(case.using, KERNELS["written_out"])),
+        Contender.of(PYTORCH, partial(case.using, fastest)),
+        Contender.of(f"{PYTORCH}, written out", partial(case.using, KERNELS["written_out"])),
     ]
 
 
@@ -106,7 +103,10 @@ def race(
         results.append(result)
         if worst.passed:
             timers.append((result, partial(_time, call, contender.wait, device)))
-    calls = [max(1, math.ceil(_SAMPLE_SECONDS / timer(1))) for _, timer in timers]
+    calls = []
+    for result, timer in timers:
+        calls.append(math.ceil(_SAMPLE_SECONDS / (once := timer(1))))
+        result.seconds += [once] * (once > seconds)  # one call has used up the time
     for _ in range(_SAMPLES):
         for (result, timer), count in zip(timers, calls, strict=True):
             if sum(result.seconds) * count < seconds:

@@ -9,6 +9,7 @@ from typing import Any
 from tenfold import storage
 from tenfold.console import say
 from tenfold.errors import UserError
+from tenfold.experiments.record_shapes import misshapen
 from tenfold.experiments.timing import Rate
 
 FORMAT_VERSION = 1
@@ -68,6 +69,7 @@ class Record:
         kinds: dict[str, Any] = {item.name: getattr(item.type, "__origin__", item.type) for item in fields(cls)}
         wrong = [name for name, value in known.items() if not _fits(value, kinds[name])]
         wrong += [name for name in ("id", "comparison", "stage") if name not in known]
+        wrong = wrong or misshapen(known)
         if wrong:
             raise UserError(f"{path} is damaged: {wrong[0]} is missing or of the wrong type. {fix}")
         return cls(**known)
@@ -77,12 +79,16 @@ def _fits(value: object, kind: Any) -> bool:
     return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))
 
 
-def load_records(results_dir: Path) -> list[Record]:
-    """Oldest first. A damaged record is named and skipped."""
-    records = []
+def records_by_path(results_dir: Path) -> dict[Path, Record]:
+    """Oldest first, folder by folder. A damaged record is named and skipped."""
+    records = {}
     for path in sorted((results_dir / "records").rglob("*.json")):
         try:
-            records.append(Record.load(path))
+            records[path] = Record.load(path)
         except UserError as error:
             say(f"Skipping a record: {error}")
     return records
+
+
+def load_records(results_dir: Path) -> list[Record]:
+    return list(records_by_path(results_dir).values())

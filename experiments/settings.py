@@ -23,6 +23,7 @@ STAGES = (
     "evaluate",
     "infer",
     "export",
+    "profile",
     "kernels",
     "report",
 )
@@ -45,6 +46,16 @@ class KernelsConfig:
     def __post_init__(self) -> None:
         require_positive("kernels.", self, "rows", "largest_square", "seconds")
         require((self.largest_square or 4) >= 4, "kernels.largest_square must be 4 or more.")
+
+
+@dataclass(frozen=True)
+class SweepConfig:
+    silent_minutes: float = 30.0  # a cell that shows no progress for this long has hung
+    again: bool = False  # repeat the cells that have finished
+    cold_start: bool = False  # also time a training start with empty compiler caches
+
+    def __post_init__(self) -> None:
+        require_positive("sweep.", self, "silent_minutes")
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,9 @@ class Settings:
     gate: GateConfig = field(default_factory=GateConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     kernels: KernelsConfig = field(default_factory=KernelsConfig)
+    sweep: SweepConfig = field(default_factory=SweepConfig)
+    experiment: str | None = None  # the named experiment that this cell is part of
+    rung: str | None = None  # its place and name in a ladder
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, STAGES)

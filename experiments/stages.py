@@ -15,6 +15,7 @@ from tenfold.console import progress_bar, say
 from tenfold.errors import UnsupportedError, require
 from tenfold.experiments.cell import RAW_SAMPLES, Cell
 from tenfold.experiments.kernels import chosen_cases, run_kernels
+from tenfold.experiments.profile import run_profile
 from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
 from tenfold.pipeline import export, infer, prepare, sft
@@ -32,7 +33,7 @@ def run_prepare(cell: Cell) -> None:
     result, record = prepare.prepare(cell.settings.data, cell.workdir), cell.record
     manifest = result.tokens.manifest
     say(prepare.describe(result.tokens))
-    record.device = open_device("cpu").name
+    record.device, record.provider = open_device("cpu").name, "The same for every backend"
     record.tokens_per_s = result.new_tokens / result.seconds if result.new_tokens else None
     record.metrics = {
         "data": manifest.source,
@@ -159,7 +160,9 @@ def run_infer(cell: Cell) -> None:
         responder.encode(prompt)  # refuse a bad prompt before the gate and the compiler take their time
     cell.gate(checkpoint.model, "decode")
     cell.backend.device.reset_peak()
-    replies = responder.chat(sys.stdout) if prompt is None else [responder.reply(prompt, sys.stdout)]
+    with cell.meter.running():
+        replies = responder.chat(sys.stdout) if prompt is None else [responder.reply(prompt, sys.stdout)]
+    ended = time.perf_counter()
     cell.note_peak()
     seconds = [taken for reply in replies for taken in reply.token_seconds[1:]]
     record.set_rate(median_rate([1] * len(seconds), seconds))
@@ -170,6 +173,9 @@ def run_infer(cell: Cell) -> None:
         "prompt_tokens": sum(reply.prompt_tokens for reply in replies),
         "new_tokens": sum(len(reply.token_seconds) for reply in replies),
     }
+    if record.tokens_per_s and prompt is not None:
+        record.metrics |= {"first_token_ms": 1e3 * replies[0].token_seconds[0], "token_ms": 1e3 / record.tokens_per_s}
+        record.metrics |= cell.meter.figures(ended - sum(seconds), ended, record.tokens_per_s)
     record.raw = {
         "first_token_seconds": [taken for reply in replies for taken in reply.token_seconds[:1]],
         "token_seconds": [round(taken, 7) for taken in seconds[:RAW_SAMPLES]],
@@ -212,5 +218,6 @@ RUNNERS: dict[str, Callable[[Cell], None]] = {
     "evaluate": run_evaluate,
     "infer": run_infer,
     "export": run_export,
+    "profile": run_profile,
     "kernels": run_kernels,
 }

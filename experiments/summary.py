@@ -33,6 +33,10 @@ _FIELDS = [
     "reason",
 ]
 _METRICS = ("startup_seconds", "tflops", "validation_loss", "loss_change", "exact_match", "f1")
+_LATER_METRICS = (
+    *("cold_startup_seconds", "first_token_ms", "token_ms"),
+    *("device_peak_gib", "watts", "celsius", "joules_per_token", "device_was_busy"),
+)
 _WHOLE_NUMBERS = ("world_size", "context", "tokens_per_step", "first_step")
 _SAME_WORK = ["comparison", "device", "world_size", "stage", "architecture", "tokens_per_step"]
 
@@ -57,6 +61,8 @@ def summary_table(records: Sequence[Record]) -> pd.DataFrame:
 
     table["vs_naive"] = ratio_to((table.backend == "naive") & (table.precision == "fp32"), _SAME_WORK)
     table["vs_eager"] = ratio_to(table.backend == "eager", [*_SAME_WORK, "precision"])
+    for name in _LATER_METRICS:
+        table[name] = pd.to_numeric(pd.Series([record.metrics.get(name) for record in records]), errors="coerce")
     return table.drop(columns="architecture")
 
 
@@ -65,11 +71,15 @@ def _as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def summary_csv(records: Sequence[Record]) -> str:
-    table = summary_table(records)
+def text_csv(table: pd.DataFrame) -> str:
+    table = table.copy()
     for name in table.select_dtypes(exclude="number"):
         table[name] = table[name].map(_as_text)
     return table.to_csv(index=False, float_format="%.7g", lineterminator="\n")
+
+
+def summary_csv(records: Sequence[Record]) -> str:
+    return text_csv(summary_table(records))
 
 
 def write_summary(results_dir: Path) -> Path:

@@ -1,55 +1,71 @@
 """Several cells side by side, each in its own process and its own folder."""
 
-import multiprocessing
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tenfold.console import say
+from tenfold.experiments import finished
 from tenfold.experiments.cell import Placement
+from tenfold.experiments.isolation import run_apart
 from tenfold.experiments.records import Record, new_id
-from tenfold.experiments.runner import results_dir, run_cell, save, start_record
-from tenfold.experiments.settings import STAGES, Settings
+from tenfold.experiments.runner import results_dir, start_record
+from tenfold.experiments.settings import STAGES, GateConfig, Settings
 from tenfold.experiments.summary import comparison_text
-from tenfold.pipeline.interrupts import deferred_signals, exit_with_parent, raise_on_sigterm
+from tenfold.pipeline.interrupts import StopRequest, deferred_signals
 
-_TRAINED = ["sft", "pretrain"]
+# The stages whose checkpoint a stage takes, in order of preference.
+_STARTS_FROM = {"sft": ["pretrain"]} | {stage: ["sft", "pretrain"] for stage in ("evaluate", "infer", "export")}
+_COMPILING = ("compile", "triton", "max")
+_CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "MODULAR_CACHE_DIR")
 
 
 def run_sweep(cells: Sequence[Settings]) -> int:
     """Returns the exit status: 1 if a cell failed or was incorrect, but 0 if it was unsupported or unavailable."""
-    sweep_id = new_id()
+    ordered = _in_stage_order(cells)
+    # New cells join the comparison of those that are skipped, so that their speeds have a baseline.
+    comparison = max((known[0].comparison for known in map(finished.recall, ordered) if known), default=new_id())
     # Later stages all take the first checkpoint that this sweep made of their model, so they start from the same.
     sources: dict[tuple[object, str], Path] = {}
-    records, ordered = [], _in_stage_order(cells)
+    records, sweep_id = [], new_id()
     with deferred_signals() as stop:
-        for number, settings in enumerate(ordered, start=1):
-            settings = replace(settings, comparison=settings.comparison or sweep_id)
+        for number, asked in enumerate(ordered, start=1):
+            settings = replace(asked, comparison=asked.comparison or comparison)
             record = start_record(settings)
             say(f"\n[{number}/{len(ordered)}] {settings.stage} {record.backend} {record.variant}".rstrip())
-            folder = Path(settings.workdir).expanduser() / "sweeps" / sweep_id
-            wanted = {"prepare": [], "precompile": [], "verify": [], "pretrain": [], "sft": ["pretrain"]}.get(
-                settings.stage, _TRAINED
-            )
-            source = next(filter(None, (sources.get((settings.model, stage)) for stage in wanted)), None)
-            placement = Placement(
-                folder / f"{number}-{settings.stage}-{record.backend}".rstrip("-"), source, unattended=True
-            )
-            process = multiprocessing.get_context("spawn").Process(target=_cell, args=(settings, placement, record))
-            process.start()
-            while process.is_alive():
-                process.join(0.2)
+            earlier = (sources.get((settings.model, stage)) for stage in _STARTS_FROM.get(settings.stage, ()))
+            source, known = next(filter(None, earlier), None), finished.recall(asked)
+            if known and (known[0].comparison, known[1]) == (settings.comparison, source):
+                say("Already measured with this config and code. sweep.again=true repeats it.")
+                record = known[0]
+            else:
+                name = f"{number}-{settings.stage}-{record.backend}".rstrip("-")
+                folder = Path(settings.workdir).expanduser() / "sweeps" / sweep_id / name
+                record = _measure(settings, Placement(folder, source, unattended=True), record, stop)
                 if stop.signal:
-                    process.terminate()  # it saves first
-                    process.join()
-            records.append(record := _collect(record, settings, process.exitcode))
-            if stop.signal:
-                return 128 + stop.signal
+                    return 128 + stop.signal
+                finished.remember(asked, record, source)
+            records.append(record)
             if record.status == "ok" and "checkpoint" in record.metrics:
                 sources.setdefault((settings.model, settings.stage), Path(record.metrics["checkpoint"]))
     say(f"\n{comparison_text(records)}\nAll records are in {results_dir(cells[0]) / 'summary.csv'}.")
     return int(any(record.status in ("failed", "incorrect") for record in records))
+
+
+def _measure(settings: Settings, placement: Placement, record: Record, stop: StopRequest) -> Record:
+    compiles = settings.backend in _COMPILING and not settings.backend_options.get("compiled_dir")
+    if not (settings.sweep.cold_start and settings.stage == "pretrain" and compiles):
+        return run_apart(settings, placement, record, stop, {})
+    with TemporaryDirectory() as scratch:
+        say("Timing a start with empty compiler caches.")
+        caches = {name: f"{scratch}/{name}" for name in _CACHES}
+        one_step = replace(settings.train, steps=1, tokens=None, epochs=None, benchmark_seconds=1)
+        first = replace(settings, results_dir=scratch, train=one_step, gate=GateConfig(enabled=False))
+        cold = run_apart(first, replace(placement, folder=Path(scratch, "run")), start_record(first), stop, caches)
+        if "startup_seconds" in cold.metrics:
+            record.metrics["cold_startup_seconds"] = cold.metrics["startup_seconds"]
+        return record if stop.signal else run_apart(settings, placement, record, stop, caches)
 
 
 def _in_stage_order(cells: Sequence[Settings]) -> list[Settings]:
@@ -63,18 +79,3 @@ def _in_stage_order(cells: Sequence[Settings]) -> list[Settings]:
             work = (cell.workdir, cell.model, cell.checkpoint, cell.export, cell.export.weight_format(cell.precision))
         kept.setdefault(work, cell)
     return list(kept.values())
-
-
-def _cell(settings: Settings, placement: Placement, record: Record) -> None:
-    exit_with_parent()
-    raise_on_sigterm()
-    sys.exit(run_cell(settings, placement, record).exit_status)
-
-
-def _collect(record: Record, settings: Settings, exit_code: int | None) -> Record:
-    path = record.path(results_dir(settings))
-    if path.exists():
-        return Record.load(path)
-    record.status, record.reason = "failed", f"The process ended with code {exit_code} and left no record."
-    save(record, settings)
-    return record

@@ -86,6 +86,7 @@ PRESETS = {
     config.name: config
     for config in (
         ModelConfig(),
+        ModelConfig("14m", layers=4, width=384, heads=6, context=1024, vocab_size=8192),
         ModelConfig("124m", layers=12, width=768, heads=12, context=1024, vocab_size=50_257, tied_embeddings=True),
         ModelConfig("314m", layers=20, width=1024, heads=16, context=1024, vocab_size=30_000),
     )

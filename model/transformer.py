@@ -30,7 +30,11 @@ class Attention(nn.Module):
         self.attend: operations.Attend = operations.fused_attention
 
     def forward(self, x: Tensor, positions: Tensor, rotary: Rotary | None, cache: LayerCache | None) -> Tensor:
-        parts = self.qkv(x).split(self.split, dim=-1)
+        return self.out(self.mix(self.qkv(x), positions, rotary, cache))
+
+    def mix(self, qkv: Tensor, positions: Tensor, rotary: Rotary | None, cache: LayerCache | None) -> Tensor:
+        """All that lies between the two linear layers."""
+        parts = qkv.split(self.split, dim=-1)
         query, key, value = (part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for part in parts)
         if self.query_norm is not None and self.key_norm is not None:
             dtype = self.query_norm.weight.dtype
@@ -42,8 +46,8 @@ class Attention(nn.Module):
         if cache is not None:
             cache.write(positions, key, value)
             key, value = cache
-            visible = torch.arange(key.size(2), device=x.device) <= positions[:, None, :, None]
-        return self.out(self.attend(query, key, value, visible).transpose(1, 2).flatten(2))
+            visible = torch.arange(key.size(2), device=qkv.device) <= positions[:, None, :, None]
+        return self.attend(query, key, value, visible).transpose(1, 2).flatten(2)
 
 
 class MLP(nn.Module):

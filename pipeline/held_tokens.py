@@ -16,6 +16,10 @@ def tokens_root(workdir: Path) -> Path:
     return workdir / "tokens"
 
 
+def pointer_path(workdir: Path) -> Path:
+    return tokens_root(workdir) / _POINTER
+
+
 def is_token_folder(path: Path) -> bool:
     return (path / MANIFEST).is_file() and (path / FILE_NAME).is_file()
 

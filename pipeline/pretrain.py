@@ -25,7 +25,9 @@ _SAMPLE_EPOCHS = 40  # one epoch of the bundled sample is two steps
 class TextWindows:
     """The token stream cut into sequences, each seen once an epoch, in an order that the seed decides."""
 
-    def __init__(self, tokens: TokenSet, context: int, tokens_per_step: int | None, seed: int) -> None:
+    def __init__(
+        self, tokens: TokenSet, context: int, tokens_per_step: int | None, seed: int, may_repeat: bool = False
+    ) -> None:
         self.train, self.validation = tokens.stream("train"), tokens.stream("validation")
         self.context, self.seed = context, seed
         self.samples_per_epoch = (len(self.train) - 1) // context
@@ -38,7 +40,7 @@ class TextWindows:
             f"Try {round_up(self.tokens_per_step, context)}.",
         )
         require(
-            self.samples_per_step <= self.samples_per_epoch,
+            (1 if may_repeat else self.samples_per_step) <= self.samples_per_epoch,
             f"{tokens.manifest.source} is too small: it has {len(self.train):,} training tokens, and one batch needs "
             f"{self.tokens_per_step + 1:,}. Give more text, or lower train.tokens_per_step or model.context.",
         )
@@ -91,7 +93,7 @@ def pretraining_job(
         )
     elif model != start:
         say(f"model.vocab_size is raised to {model.vocab_size:,} to hold the tokenizer.")
-    data = TextWindows(tokens, model.context, train.tokens_per_step, seed)
+    data = TextWindows(tokens, model.context, train.tokens_per_step, seed, bool(train.benchmark_seconds))
     if len(data.validation) < 2:
         say("The corpus has no validation split, so there will be no validation loss and no best checkpoint.")
     return Job(

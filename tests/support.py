@@ -25,6 +25,7 @@ OTHER_STYLE = replace(LLAMA_STYLE, name="other", mlp="relu2", qk_norm=True, tied
 STYLES = [pytest.param(config, id=config.name) for config in (GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE)]
 
 needs_max = pytest.mark.skipif(importlib.util.find_spec("max") is None, reason="MAX has no wheels for this system")
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 
 
 def backends(*left_out, max_builds_again=False):
@@ -32,6 +33,7 @@ def backends(*left_out, max_builds_again=False):
     marks = {
         "naive": [],
         "eager": [],
+        "triton": [pytest.mark.slow, needs_triton],
         "max": [pytest.mark.slow, needs_max, *[pytest.mark.exhaustive] * max_builds_again],
     }
     names = [name for name in group_options("backend") if name not in left_out]

@@ -42,6 +42,7 @@ def test_the_first_command_runs_every_stage_and_compares_the_backends(tmp_path):
     ]
     assert {(record.status, record.gate) for record in records[1:]} == {("ok", "pass")}
     assert done.stdout == "Port Halden\n" and "vs_naive" in done.stderr
+    assert done.stderr.endswith("The report is results/report.html.\n")
 
 
 def test_the_wheel_holds_every_source_file_and_nothing_else(checkout, tmp_path):

@@ -27,7 +27,7 @@ _SOURCES = [
     *_HERE.glob("*programs.py"),
     *_HERE.rglob("*.mojo"),
     *(_HERE.parents[1] / "model" / name for name in ("config.py", "operations.py", "transformer.py")),
-    *(_HERE.parent / name for name in ("benchmarks.py", "torch_decoder.py", "update.py")),
+    *(_HERE.parent / name for name in ("benchmarks.py", "flat.py", "torch_decoder.py", "update.py")),
 ]
 _REPORT_SECONDS = 30
 

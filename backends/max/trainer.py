@@ -8,6 +8,7 @@ import torch
 from max.driver import Buffer
 from torch import Tensor
 
+from tenfold.backends.flat import FlatGroup
 from tenfold.backends.interface import Batch, StepResult, TrainerSpec, TrainState, count_targets
 from tenfold.backends.max import layout
 from tenfold.backends.max.runtime import Runtime
@@ -66,7 +67,7 @@ class MaxTrainer(MaxEvaluator):
         self.flat: dict[float, Buffers] = {}  # weights, gradients and both moments
         self.views: dict[str, dict[str, Tensor]] = {kind: {} for kind in ("weight", "gradient", *MOMENTS)}
         for decay, members in by_decay.items():
-            group = layout.FlatGroup(members)
+            group = FlatGroup(members)
             tensors = [torch.zeros(group.shape, device=run.torch) for _ in self.views]
             for views, flat in zip(self.views.values(), tensors, strict=True):
                 views |= group.views(flat)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from tenfold.backends.eager import set_attention
+from tenfold.backends.flat import CHUNK
 from tenfold.backends.max import layout
 from tenfold.backends.max.operations import mojo_attention
 from tenfold.backends.max.parts import TOKENS, Part, Tensors, hidden_states, placement
@@ -108,7 +109,7 @@ def _head_programs(part: Part, config: ModelConfig) -> list[Program]:
 
 def _update_programs() -> list[Program]:
     """They take every setting as a tensor, so that changing one compiles nothing."""
-    flat, sizes = Input(("chunks", *layout.CHUNK)), Sizes(layout.CHUNK)
+    flat, sizes = Input(("chunks", *CHUNK)), Sizes(CHUNK)
 
     def add_squares(gradient: Tensors, total: Tensors) -> list[Tensors]:
         return [[total[0] + gradient[0].square().sum(dim=2).sum(dim=1).sum(dim=0, keepdim=True)]]

@@ -8,17 +8,14 @@ from std.math import ceildiv
 comptime Values[dtype: DType] = Pointer[Scalar[dtype], MutUntrackedOrigin]
 
 
-def one_result[dtype: DType](c: Values[dtype], a: Values[dtype], b: Values[dtype], index: Int, n: Int, k: Int):
-    var sum = Float32(0)
-    for i in range(k):
-        var left = a[unsafe_offset=index // n * k + i].cast[DType.float32]()
-        sum += left * b[unsafe_offset=i * n + index % n].cast[DType.float32]()
-    c[unsafe_offset=index] = sum.cast[dtype]()
-
-
 def kernel[dtype: DType](c: Values[dtype], a: Values[dtype], b: Values[dtype], m: Int64, n: Int64, k: Int64):
-    if Int(global_idx.x) < Int(m * n):
-        one_result(c, a, b, Int(global_idx.x), Int(n), Int(k))
+    var index = Int64(global_idx.x)
+    if index < m * n:
+        var sum = Float32(0)
+        for i in range(k):
+            var left = a[unsafe_offset=Int(index // n * k + i)].cast[DType.float32]()
+            sum += left * b[unsafe_offset=Int(i * n + index % n)].cast[DType.float32]()
+        c[unsafe_offset=Int(index)] = sum.cast[dtype]()
 
 
 def gemm[
@@ -28,8 +25,14 @@ def gemm[
     comptime if target == "cpu":
 
         def work(row: Int) {imm}:
+            var sums = List[Float32](length=n, fill=0)
+            var each = sums.unsafe_ptr()
+            for i in range(k):  # along b's rows, as they lie in memory
+                var left = a[unsafe_offset=row * k + i].cast[DType.float32]()
+                for column in range(n):
+                    each[unsafe_offset=column] += left * b[unsafe_offset=i * n + column].cast[DType.float32]()
             for column in range(n):
-                one_result(c, a, b, row * n + column, n, k)
+                c[unsafe_offset=row * n + column] = sums[column].cast[dtype]()
 
         parallelize(work, m)
     else:

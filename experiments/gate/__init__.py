@@ -66,12 +66,12 @@ def run_gate(
     trial = make_trial(config, length, seed, activation_checkpointing)
     observe, refer = _SIDES[work]
     reference = refer(trial, device)
-    sides = []
-    for side in (create_backend("eager", device, backend.precision), backend):
+    sides, yardstick = [], "bf16" if backend.precision == "fp8" else backend.precision  # eager has no FP8
+    for side in (create_backend("eager", device, yardstick), backend):
         device.release()
         sides.append(measure(observe(side, trial), reference, device))
     device.release()
-    checks = judge(sides[1], sides[0], backend.precision, backend.quantized)
+    checks = judge(sides[1], sides[0], backend.precision if work == "train" else yardstick, backend.quantized)
     return GateResult(work, "quick" if quick else "full", config.layers, length, checks)
 
 

@@ -21,7 +21,10 @@ class Bar(NamedTuple):
 
 BARS = {"fp32": Bar(2, 1e-6, 1e-4), "bf16": Bar(3, 1e-3, 8e-2), "fp16": Bar(3, 2e-4, 2e-2)}
 BARS["tf32"] = BARS["fp16"]  # its products round to as many bits
+# Against eager in bf16. e5m2 keeps five bits fewer, which is 32 times the rounding.
+BARS["fp8"] = Bar(32, 1e-2, 0.5)
 QUANTIZED_BAR = Bar(math.inf, 1e-3, 8e-2)  # eager has no such error to compare with, so only bf16's cap holds
+_NEVER_FP8 = ("logits", "loss")  # only training steps run in FP8
 _LOSS_CAP = 1e-2  # a loss averages many errors, and on random weights even a broken model's is not far off
 _UPDATE_CAP = 5e-3  # an update is a small difference of fp32 weights, so their rounding looms large in it
 _CAUSALITY_LIMIT = 1e-6  # of logits whose RMS is about 1
@@ -69,7 +72,8 @@ def measure(observations: Iterable[Observation], reference: Reference, device: D
 
 def judge(candidate: Deviations, eager: Deviations, precision: str, quantized: bool = False) -> list[Check]:
     bar = QUANTIZED_BAR if quantized else BARS[precision]
-    return [_judge_check(name, candidate[name], eager[name], bar) for name in eager]
+    bars = dict.fromkeys(_NEVER_FP8, BARS["bf16"]) if precision == "fp8" else {}
+    return [_judge_check(name, candidate[name], eager[name], bars.get(name, bar)) for name in eager]
 
 
 def _judge_check(check: str, candidate: dict[str, Deviation], eager: dict[str, Deviation], bar: Bar) -> Check:

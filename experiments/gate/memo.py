@@ -18,6 +18,10 @@ _FORMAT_VERSION = 1
 _KERNEL_SWITCHES = ("TORCH_", "PYTORCH_", "HSA_", "HIP", "ROCBLAS_", "NVIDIA_TF32", "CUBLAS")
 
 
+def kernel_switches() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_SWITCHES)}
+
+
 @dataclass(frozen=True)
 class GateMemo:
     path: Path
@@ -26,8 +30,7 @@ class GateMemo:
     def locate(
         cls, workdir: Path, backend: Backend, config: ModelConfig, work: Work, options: dict[str, Any]
     ) -> "GateMemo":
-        switches = {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_SWITCHES)}
-        machine = [source_fingerprint(), versions(), backend.device.name, switches]
+        machine = [source_fingerprint(), versions(), backend.device.name, kernel_switches()]
         job = [backend.name, backend.precision, backend.provider(config, work), options, asdict(config), work]
         return cls(workdir / "gates" / f"{storage.digest([machine, job])}.json")
 

@@ -28,9 +28,12 @@ class TrainConfig:
     save_every: int = 1000
     keep: int = 3  # newest checkpoints; the best is kept too
 
+    # Makes the run a benchmark: it stops after this much time in steps, may repeat text, and scores and saves nothing.
+    benchmark_seconds: float | None = None
+
     def __post_init__(self) -> None:
         require_positive("train.", self, "steps", "tokens", "epochs", "max_hours", "tokens_per_step", "micro_batch")
-        require_positive("train.", self, "lr", "eval_every", "eval_steps", "save_every", "keep")
+        require_positive("train.", self, "lr", "eval_every", "eval_steps", "save_every", "keep", "benchmark_seconds")
         require_choice("train.decay", self.decay, ("cosine", "linear", "constant"))
         require((self.warmup_steps or 0) >= 0, "train.warmup_steps must be 0 or more.")
         require(0 <= self.final_lr_fraction <= 1, "train.final_lr_fraction must be between 0 and 1.")

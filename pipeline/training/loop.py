@@ -25,6 +25,7 @@ from tenfold.pipeline.training.fitting import FittedTrainer, fit_trainer, requir
 from tenfold.pipeline.workdir import RunFolder
 
 _STEPS_BEFORE_ESTIMATE = 3
+_FEWEST_BENCHMARK_STEPS = 5  # two to warm up, and three for an interval
 _BUSY_FIX = "Wait for it, stop it, or give this one another name with run=NAME."
 
 
@@ -60,6 +61,7 @@ class TrainResult:
     padded_tokens: int = 0
     losses: list[float] = field(default_factory=list)
     validation: list[tuple[int, float]] = field(default_factory=list)  # step and loss
+    stepping: tuple[float, float] = (0.0, 0.0)  # from the first step's end to the last's, by `time.perf_counter`
 
 
 def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda: None) -> TrainResult:
@@ -130,6 +132,9 @@ class _Sitting:
             f"{result.total_steps:,} steps of {self.job.data.tokens_per_step:,} tokens ({epochs:.3g} epochs), "
             f"in micro-batches of {shapes}."
         )
+        if config.benchmark_seconds:
+            self._benchmark(stop, config.benchmark_seconds)
+            return
         if result.last_step == 0:
             self._validate()
         with progress_bar(
@@ -155,6 +160,17 @@ class _Sitting:
         else:
             say(f"Finished, and saved {result.checkpoint}.")
 
+    def _benchmark(self, stop: StopRequest, seconds: float) -> None:
+        result = self.result
+        with progress_bar(desc="benchmark", total=result.total_steps, initial=result.last_step, unit="step") as bar:
+            while result.last_step < result.total_steps and not stop.signal:
+                self._step()
+                bar.update()
+                if len(result.losses) >= _FEWEST_BENCHMARK_STEPS and sum(result.step_seconds) > seconds:
+                    break
+        result.signal, result.checkpoint = stop.signal, None
+        say(f"Timed {len(result.losses):,} steps. A benchmark saves nothing; unset train.benchmark_seconds to train.")
+
     def _step(self) -> float:
         """Returns tokens per second."""
         job, result, started = self.job, self.result, time.perf_counter()
@@ -173,6 +189,7 @@ class _Sitting:
         result.step_tokens.append(rows.tokens)
         result.padded_tokens += sum(batch.inputs.numel() for batch in batches)
         result.step_seconds.append(time.perf_counter() - started)
+        result.stepping = result.stepping[0] or time.perf_counter(), time.perf_counter()
         return rate
 
     def _require_finite(self, value: float, problem: str) -> None:

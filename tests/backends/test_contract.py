@@ -66,12 +66,16 @@ def test_passes_the_gate_for_every_other_switch(name, device, config):
 
 @pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
 def test_passes_the_gate_where_a_gradient_sums_thousands_of_tokens(name, device):
+    if (name, device) == ("triton", "cpu"):
+        pytest.skip("Triton's interpreter would take minutes")
     result = run_gate(installed_backend(name, device), replace(GPT2_STYLE, context=2048), "train")
     assert result.passed, result.table()
 
 
 @pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
 def test_passes_the_gate_in_bf16_with_activation_checkpointing(name, device):
+    if (name, device) == ("triton", "cpu"):
+        pytest.skip("Triton's interpreter has no bf16")
     assert_gate_passes(create_backend(name, open_device(device), "bf16"), LLAMA_STYLE, activation_checkpointing=True)
 
 

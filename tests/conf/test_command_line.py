@@ -72,9 +72,9 @@ def test_a_users_own_yaml_file(tmp_path):
         ("train.step=3", "no key train.step. Did you mean train.steps?"),
         ("+train.stepz=3", "Did you mean train.steps?"),
         ("steps=3", "Did you mean train.steps?"),
-        ("backend=eagre", "Choose from: compile, eager, max, naive, onnx"),
+        ("backend=eagre", "Choose from: compile, eager, max, naive, onnx, triton"),
         ("backend=naive backend.capture=false", "backend=naive has no key backend.capture"),
-        ("model=7b", "Choose from: 124m, 314m, tiny"),
+        ("model=7b", "Choose from: 124m, 14m, 314m, tiny"),
         ("train.steps=many", "train.steps=many is not valid. It must be a whole number"),
         ("train.steps=2.5", "whole number"),
         ("train.steps=-1", "above 0"),
@@ -90,7 +90,7 @@ def test_a_users_own_yaml_file(tmp_path):
         ("pretrain", "not KEY=VALUE"),
         ("--steps=3", "no dashes"),
         ("-m backend=naive,eager", "Name its stages"),
-        ("stage=verify precision=fp4", "Choose from: auto, fp32, bf16, fp16"),
+        ("stage=verify precision=fp4", "Choose from: auto, fp32, tf32, bf16, fp16"),
         ("stage=verify device=tpu", "device=tpu is not known"),
         ("stage=pretrain run=../x", "plain name"),
         ("stage=prepare results_dir=/dev/null/x", "Not a directory"),
@@ -121,3 +121,16 @@ def test_the_manual_explains_every_key():
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     keys = [f"{section}.{key}" for section, values in default_sections().items() for key in values]
     assert [key for key in keys if f"`{key}" not in manual] == []
+
+
+def test_an_experiment_has_cells_for_each_kind_of_device_and_the_command_line_has_the_last_word():
+    on_gpu, on_cpu = (cells("experiment=ladder", f"device={device}", "train.steps=7") for device in ("cuda", "cpu"))
+    assert [cell.rung for cell in on_gpu][:3] == ["1 plain PyTorch", "2 TF32", "3 bf16"]
+    assert {(cell.model.name, cell.train.steps, cell.experiment) for cell in on_gpu} == {("314m", 7, "ladder")}
+    assert {cell.model.name for cell in on_cpu} == {"14m"}
+    assert {cell.model.name for cell in cells("experiment=verdict", "model=124m")} == {"124m"}
+
+
+@pytest.mark.parametrize("name", group_options("experiment"))
+def test_every_experiment_composes_for_a_gpu(name):
+    assert len({repr(cell) for cell in cells(f"experiment={name}", "device=cuda")}) > 1

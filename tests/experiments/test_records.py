@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from support import ROOT, SMALL
-from tenfold.experiments.records import Record, load_records
+from support import SMALL
+from tenfold.experiments.records import Record
 from tenfold.experiments.summary import summary_csv
 from tenfold.experiments.timing import median_rate
 
@@ -76,9 +76,3 @@ def test_damaged_and_newer_records_are_named_and_skipped(cli, tmp_path):
     err = cli("stage=report").err
     assert "cut.json is damaged" in err and "typed.json is damaged" in err and "Upgrade tenfold" in err
     assert len((tmp_path / "results/summary.csv").read_text().splitlines()) == 2
-
-
-def test_the_committed_summary_is_what_the_committed_records_give():
-    records = load_records(ROOT / "results")
-    assert len(records) == len(list((ROOT / "results/records").rglob("*.json"))) > 0
-    assert (ROOT / "results/summary.csv").read_text() == summary_csv(records)

@@ -42,3 +42,25 @@ def test_a_killed_cell_becomes_a_row_and_the_sweep_goes_on(tmp_path):
     assert sweep.returncode == 1
     killed, following = load_records(tmp_path / "results")
     assert (killed.status, following.status) == ("failed", "ok") and "code -9" in killed.reason
+
+
+def test_a_hung_cell_becomes_a_row(cli, pretrained):
+    os.mkfifo("prompt")  # which nobody writes
+    ran = cli("-m", "stage=infer", "infer.prompt_file=prompt", "sweep.silent_minutes=0.15", status=1)
+    assert ran.record.status == "failed" and "no progress for 0.15 minutes" in ran.record.reason
+
+
+def test_a_second_sweep_runs_only_what_is_new_or_changed(cli, pretrained):
+    def measured(*changes):
+        before = len(load_records(Path("results")))
+        cli("-m", "stage=infer", "infer.prompt_file=prompt", "infer.max_new_tokens=8", "gate.enabled=false", *changes)
+        return load_records(Path("results"))[before:]
+
+    Path("prompt").write_text("The")
+    (first,) = measured()
+    assert measured() == []
+    (added,) = measured("backend=eager,naive")
+    assert (added.backend, added.comparison) == ("naive", first.comparison)
+    Path("prompt").write_text("The history")
+    (changed,) = measured()
+    assert changed.comparison != first.comparison and changed.metrics["first_token_ms"] > 0

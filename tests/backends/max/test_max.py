@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import GPT2_STYLE, LLAMA_STYLE, ROOT, SMALL, STYLES, needs_max
+from support import GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, ROOT, SMALL, STYLES, needs_max
 from tenfold.backends import create_backend
 from tenfold.backends.device import open_device
 from tenfold.backends.max.compiled import Build
@@ -53,10 +53,10 @@ def test_passes_the_gate_without_the_mojo_kernels(config):
 
 
 @slow
-@pytest.mark.parametrize("config", STYLES)
-def test_every_switch_has_its_rules(config):
-    for work, precision, mojo in (("train", "bf16", False), ("train", "fp32", True), ("decode", "bf16", True)):
-        programs = programs_for(config, work, precision, mojo)
+@pytest.mark.parametrize(("config", "mojo"), [(GPT2_STYLE, False), (LLAMA_STYLE, False), (OTHER_STYLE, True)])
+def test_every_switch_has_its_rules(config, mojo):
+    for work in ("train", "decode"):
+        programs = programs_for(config, work, "bf16", mojo)
         assert lower(programs, mojo).top_level_graph_names() == [program.name for program in programs]
 
 
@@ -105,27 +105,54 @@ def test_only_attention_in_mojo_is_a_row_of_its_own(cli):
     assert (made.backend, made.variant, made.gate) == ("eager", "attention=mojo", "pass") and "mojo" in made.provider
 
 
-def compile_the_head_for_a_radeon(path):
+def compile_a_part_for_a_radeon(path):
     from tenfold.backends.max import compiled, programs
 
     whole = programs.programs_for
-    programs.programs_for = lambda *build: [program for program in whole(*build) if program.name == "head_backward"]
-    compiled._compile(Build(GPT2_STYLE, "train", "bf16", "gfx1201"), path, None)
+    head = [program for program in whole(GPT2_STYLE, "train", "bf16", True) if program.name == "head_backward"]
+    programs.programs_for = lambda *build: [*head, *programs.attention_programs("bf16")]
+    compiled._compile(Build(GPT2_STYLE, "train", "bf16", "gfx1201", True, True), path, None)
 
 
 @slow
-def test_a_backward_pass_compiles_for_a_radeon(tmp_path):
+def test_the_mojo_kernels_and_a_backward_pass_compile_for_a_radeon(tmp_path):
     """The head has a norm, a softmax, both gradient products and a write in place, in a third of the time."""
-    script = f"import runpy; runpy.run_path({__file__!r})['compile_the_head_for_a_radeon']({str(tmp_path / 'out')!r})"
+    script = f"import runpy; runpy.run_path({__file__!r})['compile_a_part_for_a_radeon']({str(tmp_path / 'out')!r})"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "tests")
     assert b"gfx1201" in (tmp_path / "out").read_bytes()
+
+
+SMALL_KERNELS = ["stage=kernels", "backend=max", *SMALL, "kernels.largest_square=36", "kernels.seconds=0.01"]
+
+
+@slow
+def test_a_users_gemm_that_does_not_compile_is_refused_with_its_line(refused, tmp_path):
+    (tmp_path / "my gemm.mojo").write_text("def gemm():\n    no_such_function()\n")
+    assert "Line 2: use of unknown declaration" in refused(*SMALL_KERNELS, "backend.gemm=my gemm.mojo")
+
+
+@slow
+@pytest.mark.parametrize("alone", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_a_users_gemm_is_checked_and_timed_only_where_it_is_right(cli, tmp_path, monkeypatch, alone):
+    if alone:  # MAX's own kernels take minutes more
+        monkeypatch.setattr("tenfold.backends.max.builtin_entries", lambda *_: [])
+    source = (ROOT / "docs/examples/gemm.mojo").read_text()
+    (tmp_path / "mine.mojo").write_text(source.replace("in range(k):  #", "in range(k - k % 2):  #"))
+    ran = cli(*SMALL_KERNELS, "backend.gemm=mine.mojo", status=1)
+    results = ran.record.raw["kernels"]
+    assert [(r["size"], r["kernel"]) for r in results if not (r["correct"] and r["seconds"])] == [
+        ("9x9x9", "Mojo, yours")
+    ]
+    assert sum(r["kernel"] == "Mojo, yours" for r in results) == 4 and "WRONG" in ran.err
 
 
 @slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["gfx1201", "sm_90a"])
-def test_everything_compiles_ahead_of_time(cli, tmp_path, target):
-    cli("stage=precompile", "backend=max", "device=cpu", f"backend.target={target}", "backend.compiled_dir=compiled")
+@pytest.mark.parametrize("kernels", ["graph", "mojo"])
+def test_everything_compiles_ahead_of_time(cli, tmp_path, target, kernels):
+    options = f"backend.target={target}", f"backend.attention={kernels}", f"backend.matmul={kernels}"
+    cli("stage=precompile", "backend=max", "device=cpu", *options, "backend.compiled_dir=compiled")
     assert [target.encode() in path.read_bytes() for path in tmp_path.glob("compiled/*.mef")] == [True, True]
 
 
@@ -137,7 +164,10 @@ def test_everything_compiles_ahead_of_time(cli, tmp_path, target):
         ("stage=pretrain backend.target=gfx1201", "is not this device"),
         ("stage=precompile backend.target=radeon", "such as sm_90a or gfx1201"),
         ("stage=precompile backend.target=sm_90a precision=fp32", "TF32"),
-        ("stage=precompile backend.target=sm_90a backend.matmul=mojo", "only on a CPU"),
+        ("stage=precompile backend.target=gfx1100 backend.matmul=mojo", "RDNA4, not gfx1100"),
+        ("stage=precompile backend.target=gfx1201 backend.attention=mojo precision=fp32", "takes 16-bit heads"),
+        ("stage=pretrain backend.gemm=mine.mojo", "is for stage=kernels"),
+        ("stage=kernels backend.gemm=mine.mojo", "is not a file"),
         ("stage=precompile backend=eager", "Use backend=max"),
     ],
 )

@@ -1,0 +1,189 @@
+"""The model's operations swapped for our Triton kernels, with the whole step captured. A CPU only interprets them."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from tenfold.backends.attention import KERNELS, choose_attention, decode_attention, time_kernel
+from tenfold.backends.benchmarks import Case, Contender
+from tenfold.backends.device import DTYPES, Device
+from tenfold.backends.eager import checkpoint_blocks, set_attention
+from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
+from tenfold.backends.torch_evaluator import TorchEvaluator
+from tenfold.backends.torch_trainer import StepStyle
+from tenfold.errors import UnavailableError, UnsupportedError, require_choice
+from tenfold.model.config import ModelConfig
+from tenfold.model.operations import Attend
+from tenfold.model.transformer import Transformer
+from tenfold.model.weights import Weights, build_model, check_weights, parameter_count
+
+if TYPE_CHECKING:
+    from tenfold.backends.triton.choices import Choices
+    from tenfold.backends.triton.products import Products
+
+_VENDORS_ATTENTION = ("flash", "cudnn", "efficient")
+
+
+@dataclass(frozen=True)
+class Options:
+    attention: str = "auto"
+    matmul: str = "auto"
+    capture: bool = True
+    int8: bool = False  # weights, for decoding
+
+    def __post_init__(self) -> None:
+        require_choice("backend.attention", self.attention, ("auto", "triton", *_VENDORS_ATTENTION))
+        require_choice("backend.matmul", self.matmul, ("auto", "triton", "vendor"))
+
+
+class TritonBackend:
+    name = "triton"
+
+    def __init__(self, options: Options, device: Device, precision: str) -> None:
+        self.options, self.device, self.quantized, self.interpreted = options, device, options.int8, not device.is_gpu
+        # FP8 is for products alone. Everything else keeps `base`.
+        self.base = device.choose_precision(("bf16" if device.is_gpu else "fp32") if precision == "fp8" else precision)
+        self.precision = "fp8" if precision == "fp8" else self.base
+        self.captured = options.capture and device.is_gpu
+
+    def check(self, work: Work) -> None:
+        if importlib.util.find_spec("triton") is None:
+            raise UnavailableError(
+                "backend=triton needs Triton. A GPU build of torch brings its own; on a CPU, run: "
+                "pip install 'triton>=3.5,<3.7'"
+            )
+        from tenfold.backends.triton.scaling import fp8_formats
+
+        if self.interpreted and self.precision == "bf16":
+            raise UnsupportedError("Triton's interpreter computes wrongly in bf16. Use precision=fp32 or fp16.")
+        if self.precision == "fp8" and fp8_formats(self.device) is None:
+            raise UnsupportedError(f"{self.device.name} has no FP8 matrix units. Use precision=bf16.")
+        if work == "train" and self.quantized:
+            raise UnsupportedError("int8 weights cannot train. Unset backend.int8.")
+
+    def _check_model(self, config: ModelConfig, work: Work) -> None:
+        self.check(work)
+        from tenfold.backends.triton.kernels.norm import MAX_WIDTH
+
+        if max(config.width, config.hidden_width * (work == "decode")) > MAX_WIDTH:
+            raise UnsupportedError(f"The Triton kernels take rows of at most {MAX_WIDTH:,}. Use backend=compile.")
+        sizes = (config.width, config.qkv_width, config.hidden_width)
+        if self.precision == "fp8" and work == "train" and any(size % 16 for size in sizes):
+            raise UnsupportedError("FP8 products need layers whose sizes are multiples of 16. Use precision=bf16.")
+
+    @cached_property
+    def _choices(self) -> "Choices | None":
+        from tenfold.backends.triton.choices import Choices
+
+        return None if self.interpreted else Choices(self.device)
+
+    @cached_property
+    def _products(self) -> "Products":
+        from tenfold.backends.triton.products import Products
+
+        return Products(self.options.matmul, self._choices, self.base == "tf32")
+
+    def _attention(self, config: ModelConfig) -> tuple[str, Attend]:
+        from tenfold.backends.triton.kernels.attention import MAX_HEAD_DIM, flash_attention
+
+        name, fits, kernels = (
+            self.options.attention,
+            config.head_dim <= MAX_HEAD_DIM,
+            KERNELS | {"triton": flash_attention},
+        )
+        if name == "triton" and not fits:
+            raise UnsupportedError(
+                f"The Triton attention takes heads of at most {MAX_HEAD_DIM}. Unset backend.attention."
+            )
+        if name in _VENDORS_ATTENTION or not fits:
+            name = choose_attention(name, config, self.device, self.base)
+        elif name == "auto" and self._choices:
+            work = f"attention {self.base} {config.context, config.heads, config.key_heads, config.head_dim}"
+            names = (*_VENDORS_ATTENTION, "triton")
+            timers = {name: partial(time_kernel, kernels[name], config, self.device, self.base) for name in names}
+            name = self._choices.fastest(work, timers)
+        else:
+            name = "triton"
+        return name, kernels[name]
+
+    def provider(self, config: ModelConfig, work: Work) -> str:
+        self._check_model(config, work)
+        engine = "Triton's interpreter" if self.interpreted else "Triton, captured" if self.captured else "Triton"
+        if work == "decode":
+            return f"{engine}, {'int8' if self.quantized else self.base} weights, after an eager prefill"
+        matmul = self.options.matmul
+        matmul = matmul if matmul != "auto" else "vendor" if self.interpreted else "the faster of vendor and triton"
+        rounded = ", weights rounded to int8" * self.quantized
+        return f"{engine}, {self._attention(config)[0]} attention, {matmul} products{rounded}"
+
+    def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
+        size = DTYPES[self.base].itemsize
+        block = 8 * config.width + size * (3 * config.width + config.qkv_width + config.up_width + config.hidden_width)
+        block += size * config.qkv_width * (config.qk_norm or config.positions == "rotary")
+        kept = config.layers * (8 + size) * config.width + block if checkpointing else config.layers * block
+        # The weights' casts are no activation, but they are spread here over a step of 16 sequences.
+        casts = (size % 4 + 2 * (self.precision == "fp8")) * parameter_count(config) // (16 * config.context)
+        return kept + block + casts + size * config.vocab_size // 2
+
+    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
+        self._check_model(config, "train")
+        from tenfold.backends.triton.lowering import head_name, lower
+        from tenfold.backends.triton.optimizer import FlatAdamW
+        from tenfold.backends.triton.scaling import Scales, fp8_formats
+        from tenfold.backends.triton.trainer import TritonTrainer
+
+        check_weights(config, state.weights)
+        self.device.set_products(self.base)
+        formats = fp8_formats(self.device) if self.precision == "fp8" else None
+        scales = Scales(4 * config.layers, formats, self.device) if formats else None
+        optimizer = FlatAdamW(config, state, spec.optimizer, DTYPES[self.base], self.device.torch, scales)
+        with torch.device("meta"):
+            model = Transformer(config)
+        model.load_state_dict(optimizer.weights, assign=True)
+        for name, parameter in model.named_parameters():
+            parameter.grad = optimizer.gradients[name]
+        casts, head_sums = optimizer.padded["cast"], optimizer.padded["gradient"][head_name(config)]
+        lower(model, casts, head_sums, self._products, self._attention(config)[1], scales.side if scales else None)
+        if spec.activation_checkpointing:
+            checkpoint_blocks(model)
+        return TritonTrainer(model, state, spec, self.device, self.base, StepStyle(captured=self.captured), optimizer)
+
+    def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
+        self._check_model(config, "evaluate")
+        from tenfold.backends.triton.decoder import round_to_int8
+        from tenfold.backends.triton.lowering import head_name, lower, padded_vocabulary
+
+        model = build_model(config, weights, self.device.torch).requires_grad_(False)
+        if self.quantized:
+            round_to_int8(model)
+        casts = {name: parameter.to(DTYPES[self.base]) for name, parameter in model.named_parameters()}
+        head, padding = (
+            casts.get("head.weight", casts[head_name(config)]),
+            padded_vocabulary(config) - config.vocab_size,
+        )
+        casts[head_name(config)] = torch.nn.functional.pad(head, (0, 0, 0, padding))
+        lower(model, casts, None, self._products, self._attention(config)[1])
+        return TorchEvaluator(model, self.device, self.base)
+
+    def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
+        self._check_model(config, "decode")
+        from tenfold.backends.triton.decoder import TritonDecoder
+
+        model = set_attention(build_model(config, weights, self.device.torch), decode_attention)
+        return TritonDecoder(model, batch, self.device, self.base, self.quantized, self.captured)
+
+    def contenders(self, cases: Sequence[Case]) -> list[tuple[Case, Contender]]:
+        self.check("evaluate")
+        if self.precision == "fp8":
+            raise UnsupportedError("stage=kernels has no FP8 cases. Use precision=bf16.")
+        from tenfold.backends.triton.contenders import contenders
+
+        return contenders(cases, self.base == "tf32")
+
+
+def create(options: Options, device: Device, precision: str) -> Backend:
+    return TritonBackend(options, device, precision)

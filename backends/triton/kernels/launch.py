@@ -1,0 +1,40 @@
+"""Starting a kernel: compiled on a GPU, and in Triton's interpreter on a CPU."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+Value = tl.tensor  # inside a kernel: a pointer, a number or a tile; or None for a tensor that is left out
+WARP_VALUES = 1024  # 32 to a thread, which leaves registers for a few tiles at once
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    if arguments[0].is_cuda:
+        kernel[grid](*arguments, **constants)
+    else:
+        from tenfold.backends.triton.kernels.interpreter import interpret
+
+        interpret(kernel, grid, *arguments, **constants)
+
+
+def is_interpreted(tensor: Tensor) -> bool:
+    return not tensor.is_cuda
+
+
+@functools.cache
+def amd_card() -> str:
+    """Its architecture, or nothing. AMD's cards have fewer registers and less shared memory, so tiles are smaller."""
+    return torch.cuda.get_device_properties().gcnArchName if torch.version.hip and torch.cuda.is_available() else ""
+
+
+def tile_rows(like: Tensor, columns: int, values: int) -> int:
+    """How many rows make a tile of about `values`. The interpreter pays by the operation, so its tiles are large."""
+    return max(1, (2**14 if is_interpreted(like) else values) // triton.next_power_of_2(columns))
+
+
+def warps_for(values: int) -> int:
+    return min(16, max(4, values // WARP_VALUES))

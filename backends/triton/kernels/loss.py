@@ -1,0 +1,50 @@
+"""Cross-entropy that overwrites the logits with their gradient.
+
+No fp32 logits and no log-softmax exist: a row is read twice, the second time from cache, and written once. Columns past
+the vocabulary are padding, and get no probability and no gradient.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tenfold.backends.triton.kernels.launch import Value, launch, tile_rows
+
+
+@triton.jit
+def _loss(
+    logits: Value, targets: Value, losses: Value, weight: Value, rows: Value, vocab: Value, stride: Value,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    target = tl.load(targets + row, mask=row < rows, other=-1)
+    chosen = tl.load(logits + row * stride + target, mask=target >= 0, other=0.0).to(tl.float32)
+    first, real = logits + row[:, None] * stride, (row < rows)[:, None]
+    top, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    for start in range(0, stride, COLUMNS):
+        column = (start + tl.arange(0, COLUMNS))[None, :]
+        values = tl.load(first + column, mask=real & (column < stride), other=0.0).to(tl.float32)
+        values = tl.where(column < vocab, values, -1e30)
+        new_top = tl.maximum(top, tl.max(values, 1))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top[:, None]), 1)
+        top = new_top
+    tl.store(losses + row, tl.where(target >= 0, top - chosen + tl.log(total), 0.0), mask=row < rows)
+    if weight is not None:
+        tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
+        factor = tl.where(target >= 0, tl.load(weight), 0.0)[:, None]
+        for start in range(0, stride, COLUMNS):
+            column = (start + tl.arange(0, COLUMNS))[None, :]
+            values = tl.load(first + column, mask=real & (column < stride), other=0.0).to(tl.float32)
+            share = tl.where(column < vocab, tl.exp(values - top[:, None]) * (1 / total)[:, None], 0.0)
+            gradient = tl.where(column == target[:, None], share - 1, share) * factor
+            tl.store(first + column, gradient, mask=real & (column < stride))
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, vocab: int, weight: Tensor | None = None) -> Tensor:
+    """Each row's loss, 0 where its target is negative. With a `weight`, the logits become that times their gradient."""
+    (rows, stride), columns = logits.shape, min(4096, triton.next_power_of_2(logits.size(1)))
+    losses, tile = torch.empty(rows, device=logits.device), tile_rows(logits, columns, 4096)
+    given = logits, targets, losses, weight, rows, vocab, stride
+    launch(_loss, (triton.cdiv(rows, tile),), *given, ROWS=tile, COLUMNS=columns, num_warps=8)
+    return losses

@@ -1,0 +1,136 @@
+"""Bias, residual add, LayerNorm or RMSNorm, and the cast for the next product, in one pass each way.
+
+Forward moves 12 bytes a value in 16-bit training, where separate kernels move 24. Backward also sums the gradients of
+the gain and of both biases, from tiles that it already holds. A row must fit a block's registers: 16,384 at most.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tenfold.backends.triton.kernels.fp8 import Twin, store_twin, twin_arguments
+from tenfold.backends.triton.kernels.launch import Value, is_interpreted, launch, tile_rows, warps_for
+
+MAX_WIDTH = 16_384
+
+
+class Norm(NamedTuple):
+    gain: Tensor
+    bias: Tensor | None
+    eps: float
+    centred: bool  # LayerNorm
+
+
+@triton.jit
+def normalized(values: Value, mask: Value, width: Value, eps: Value, CENTRED: tl.constexpr) -> tuple[Value, Value]:
+    """Rows (rows, channels) that are zero outside the mask. Also gives 1 / deviation."""
+    if CENTRED:
+        values = tl.where(mask, values - (tl.sum(values, 1) / width)[:, None], 0.0)
+    inverse = (1 / tl.sqrt(tl.sum(values * values, 1) / width + eps))[:, None]
+    return values * inverse, inverse
+
+
+@triton.jit
+def _norm_forward(
+    x: Value, branch: Value, branch_bias: Value, total: Value, gain: Value, bias: Value, out: Value, twin: Value,
+    state: Value, rows: Value, width: Value, eps: Value, CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
+    offsets, mask = row * width + column, (row < rows) & (column < width)
+    values = tl.load(x + offsets, mask=mask, other=0.0)
+    if branch is not None:
+        values += tl.load(branch + offsets, mask=mask, other=0.0).to(tl.float32)
+        if branch_bias is not None:
+            values += tl.load(branch_bias + column, mask=column < width, other=0.0)
+        tl.store(total + offsets, values, mask=mask)
+    values, _ = normalized(values, mask, width, eps, CENTRED)
+    values *= tl.load(gain + column, mask=column < width, other=0.0)
+    if bias is not None:
+        values += tl.load(bias + column, mask=column < width, other=0.0)
+    tl.store(out + offsets, values, mask=mask)
+    store_twin(twin, state, offsets, values, mask)
+
+
+@triton.jit
+def _norm_backward(
+    d_out: Value, d_total: Value, total: Value, gain: Value, d_x: Value, d_branch: Value, twin: Value, state: Value,
+    d_gain: Value, d_bias: Value, d_branch_bias: Value, rows: Value, width: Value, eps: Value, CENTRED: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    channel = tl.arange(0, WIDTH)
+    column = channel[None, :]
+    gains = tl.load(gain + column, mask=column < width, other=0.0)
+    gain_sums = tl.zeros((ROWS, WIDTH), tl.float32)
+    bias_sums = tl.zeros((ROWS, WIDTH), tl.float32)
+    branch_sums = tl.zeros((ROWS, WIDTH), tl.float32)
+    for tile in range(TILES):
+        row = ((tl.program_id(0).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
+        offsets, mask = row * width + column, (row < rows) & (column < width)
+        unit, inverse = normalized(tl.load(total + offsets, mask=mask, other=0.0), mask, width, eps, CENTRED)
+        gradient = tl.load(d_out + offsets, mask=mask, other=0.0).to(tl.float32)
+        gain_sums += gradient * unit
+        bias_sums += gradient
+        gradient *= gains
+        along = unit * (tl.sum(gradient * unit, 1) / width)[:, None]
+        if CENTRED:
+            along += (tl.sum(gradient, 1) / width)[:, None]
+        gradient = (gradient - along) * inverse
+        if d_total is not None:
+            gradient += tl.load(d_total + offsets, mask=mask, other=0.0)
+        branch_sums += gradient
+        tl.store(d_x + offsets, gradient, mask=mask)
+        if d_branch is not None:
+            tl.store(d_branch + offsets, gradient, mask=mask)
+        store_twin(twin, state, offsets, gradient, mask)
+    tl.atomic_add(d_gain + channel, tl.sum(gain_sums, 0), mask=channel < width, sem="relaxed")
+    if d_bias is not None:
+        tl.atomic_add(d_bias + channel, tl.sum(bias_sums, 0), mask=channel < width, sem="relaxed")
+    if d_branch_bias is not None:
+        tl.atomic_add(d_branch_bias + channel, tl.sum(branch_sums, 0), mask=channel < width, sem="relaxed")
+
+
+def _tiling(x: Tensor, norm: Norm, values: int) -> dict[str, int]:
+    width, rows = triton.next_power_of_2(x.size(-1)), tile_rows(x, x.size(-1), values)
+    return {"CENTRED": norm.centred, "ROWS": rows, "WIDTH": width, "num_warps": warps_for(2 * rows * width)}
+
+
+def add_norm(
+    x: Tensor,
+    branch: Tensor | None,
+    branch_bias: Tensor | None,
+    norm: Norm,
+    dtype: torch.dtype,
+    twin: Twin | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The sum of all three in fp32, and its norm in `dtype`."""
+    total, out = x if branch is None else torch.empty_like(x), torch.empty_like(x, dtype=dtype)
+    rows, tiling = x.numel() // x.size(-1), _tiling(x, norm, 2048)
+    tensors = x, branch, branch_bias, total, norm.gain, norm.bias, out, *twin_arguments(twin, out)
+    launch(_norm_forward, (triton.cdiv(rows, tiling["ROWS"]),), *tensors, rows, x.size(-1), norm.eps, **tiling)
+    return total, out
+
+
+def add_norm_backward(
+    d_out: Tensor,
+    d_total: Tensor | None,
+    total: Tensor,
+    norm: Norm,
+    sums: tuple[Tensor | None, ...],
+    with_branch: bool,
+    twin: Twin | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of x and the branch. Those of the gain, the bias and the branch's bias are added to `sums`."""
+    d_x, d_branch = torch.empty_like(total), torch.empty_like(d_out) if with_branch else None
+    rows, tiling, tiles = (
+        total.numel() // total.size(-1),
+        _tiling(total, norm, 1024),
+        2 if is_interpreted(total) else 16,
+    )
+    tensors = d_out, d_total, total, norm.gain, d_x, d_branch, *twin_arguments(twin, d_out), *sums
+    grid = (triton.cdiv(rows, tiles * tiling["ROWS"]),)
+    launch(_norm_backward, grid, *tensors, rows, total.size(-1), norm.eps, TILES=tiles, **tiling)
+    return d_x, d_branch

@@ -1,0 +1,64 @@
+"""Unscaling, clipping, AdamW, the weights' 16-bit copy and clearing the gradient, in one pass over flat buffers.
+
+With the pass for the norm, a parameter moves 38 bytes, and the forward pass needs no cast. `backends/update.py` is the
+rule that this fuses, and the gate holds it to that.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tenfold.backends.triton.kernels.launch import Value, launch, tile_rows
+from tenfold.backends.update import OptimizerConfig
+
+
+@triton.jit
+def _adamw_squares(gradient: Value, sums: Value, count: Value, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(gradient + index, mask=index < count, other=0.0)
+    tl.store(sums + tl.program_id(0), tl.sum(values * values))
+
+
+@triton.jit
+def _adamw(
+    weight: Value, gradient: Value, mean: Value, square: Value, copy: Value, controls: Value, count: Value,
+    decay: Value, eps: Value, new_mean: Value, new_square: Value, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < count
+    divisor = tl.load(controls + 1)
+    clipped = tl.load(gradient + index, mask=mask, other=0.0) / divisor
+    tl.store(gradient + index, 0.0, mask=mask)
+    if divisor > 0:
+        means = tl.load(mean + index, mask=mask, other=0.0)
+        squares = tl.load(square + index, mask=mask, other=0.0)
+        weights = tl.load(weight + index, mask=mask, other=0.0)
+        means += new_mean * (clipped - means)
+        squares += new_square * (clipped * clipped - squares)
+        direction = means / tl.load(controls + 2) / (tl.sqrt(squares / tl.load(controls + 3)) + eps)
+        weights -= tl.load(controls) * (direction + decay * weights)
+        tl.store(mean + index, means, mask=mask)
+        tl.store(square + index, squares, mask=mask)
+        tl.store(weight + index, weights, mask=mask)
+        if copy is not None:
+            tl.store(copy + index, weights, mask=mask)
+
+
+def summed_squares(gradient: Tensor) -> Tensor:
+    block = tile_rows(gradient, 1, 4096)
+    sums = torch.empty(triton.cdiv(gradient.numel(), block), device=gradient.device)
+    launch(_adamw_squares, (sums.numel(),), gradient, sums, gradient.numel(), BLOCK=block)
+    return sums.sum()
+
+
+def adamw_step(
+    state: list[Tensor], copy: Tensor | None, controls: Tensor, decay: float, config: OptimizerConfig
+) -> None:
+    """`state` is weights, gradient and both moments, flat.
+
+    `controls` is the rate, the gradient's divisor (0 only clears the gradient), and both moments' corrections.
+    """
+    count, block = state[0].numel(), tile_rows(state[0], 1, 1024)
+    settings = decay, config.eps, 1 - config.beta1, 1 - config.beta2
+    launch(_adamw, (triton.cdiv(count, block),), *state, copy, controls, count, *settings, BLOCK=block)

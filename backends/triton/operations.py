@@ -1,0 +1,132 @@
+"""The kernels as differentiable steps. Each adds its parameters' gradients to their `.grad` itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tenfold.backends.triton.kernels.activation import activate, activate_backward
+from tenfold.backends.triton.kernels.fp8 import Twin
+from tenfold.backends.triton.kernels.heads import Shaping, shape_heads, shape_heads_backward
+from tenfold.backends.triton.kernels.loss import cross_entropy
+from tenfold.backends.triton.kernels.norm import Norm, add_norm, add_norm_backward
+from tenfold.backends.triton.linear import Linear
+from tenfold.model.transformer import Attention, Rotary
+
+_HEAD_TOKENS = 4096  # logits exist for this many at a time
+
+
+def _sums(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.grad
+
+
+def norm_of(module: Any) -> Norm:
+    return Norm(module.weight, getattr(module, "bias", None), module.eps, isinstance(module, nn.LayerNorm))
+
+
+def shapings(attention: Attention, rotary: Rotary | None) -> list[Shaping]:
+    """Of the query and of the key."""
+    norms: tuple[Any, ...] = attention.query_norm, attention.key_norm
+    return [Shaping(*((norm.weight, norm.eps) if norm else (None, 0.0)), *(rotary or ())) for norm in norms]
+
+
+@dataclass
+class Branch:
+    """A layer's output before its bias. The model adds it to the residual stream, and the next norm does the sum."""
+
+    values: Tensor
+    layer: Linear
+
+    def __radd__(self, stream: "Tensor | PendingSum") -> "PendingSum":
+        x = stream.total if isinstance(stream, PendingSum) else stream
+        assert x is not None, "a norm reads the stream between any two branches"
+        return PendingSum(x, self)
+
+
+@dataclass
+class PendingSum:
+    x: Tensor
+    branch: Branch
+    total: Tensor | None = None
+
+
+def normalize(norm: Norm, reader: Linear, stream: Tensor | PendingSum) -> Tensor:
+    if isinstance(stream, Tensor):
+        return _AddNorm.apply(stream, None, None, norm, reader, reader.input_twin())[1]
+    branch = stream.branch
+    stream.total, normed = _AddNorm.apply(stream.x, branch.values, branch.layer, norm, reader, reader.input_twin())
+    return normed
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor | None, layer: Linear | None, norm: Norm, reader: Linear, twin: Twin | None
+    ) -> tuple[Tensor, Tensor]:
+        total, normed = add_norm(x, branch, layer.bias if layer else None, norm, reader.weight.dtype, twin)
+        ctx.save_for_backward(total)
+        ctx.set_materialize_grads(False)
+        ctx.layer, ctx.norm = layer, norm
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
+        (total,), layer, norm = ctx.saved_tensors, ctx.layer, ctx.norm
+        sums = tuple(map(_sums, (norm.gain, norm.bias, layer and layer.bias)))
+        twin = layer and layer.gradient_twin()
+        return *add_norm_backward(d_normed, d_total, total, norm, sums, layer is not None, twin), None, None, None, None
+
+
+class Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Linear, kind: str, twin: Twin | None) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.up, ctx.kind = up, kind
+        return activate(x, up.bias, kind, twin)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None, None]:
+        (x,), up = ctx.saved_tensors, ctx.up
+        return activate_backward(d_out, x, up.bias, ctx.kind, _sums(up.bias), up.gradient_twin()), None, None, None
+
+
+class Heads(torch.autograd.Function):
+    """From the packed projection to query, key and value, each (rows, time, heads, head_dim)."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, attention: Attention, rotary: Rotary | None) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(qkv)
+        ctx.attention, ctx.shapings = attention, [*shapings(attention, rotary), Shaping()]
+        return tuple(map(shape_heads, _parts(qkv, attention), ctx.shapings))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (qkv,), attention = ctx.saved_tensors, ctx.attention
+        packed, bias_sums = torch.empty_like(qkv), _sums(attention.qkv.bias)
+        biases = [None] * 3 if bias_sums is None else bias_sums.split(attention.split)
+        parts = zip(gradients, _parts(qkv, attention), ctx.shapings, _parts(packed, attention), biases, strict=True)
+        for gradient, x, shaping, d_x, d_bias in parts:
+            shape_heads_backward(gradient, x, shaping, d_x, _sums(shaping.gain), d_bias)
+        return packed, None, None
+
+
+def _parts(packed: Tensor, attention: Attention) -> list[Tensor]:
+    return [part.unflatten(-1, (-1, attention.head_dim)) for part in packed.split(attention.split, dim=-1)]
+
+
+def head_loss(head: Linear, vocab: int, normed: Tensor, targets: Tensor, weight: Tensor | None = None) -> Tensor:
+    """The summed loss. Given its `weight` in the step, this runs the whole backward pass too."""
+    losses, gradients = [], []
+    with torch.no_grad():
+        chunks = zip(normed.flatten(0, 1).split(_HEAD_TOKENS), targets.flatten().split(_HEAD_TOKENS), strict=True)
+        for x, wanted in chunks:
+            logits = head.multiply(x, head.weight.T)
+            losses.append(cross_entropy(logits, wanted, vocab, weight))
+            if weight is not None:
+                gradients.append(head.multiply(logits, head.weight))
+                head.multiply(logits.T, x, add_to=head.sums)
+            del logits
+    if weight is not None:
+        normed.backward(torch.cat(gradients).view(normed.shape))
+    return torch.cat(losses).sum()

@@ -1,0 +1,65 @@
+"""Weights, their casts, gradients and moments in flat buffers, and the fused update over them."""
+
+import torch
+from torch import Tensor
+
+from tenfold.backends.flat import FlatGroup
+from tenfold.backends.interface import TrainState
+from tenfold.backends.triton.kernels.optimizer import adamw_step, summed_squares
+from tenfold.backends.triton.lowering import head_name, padded_vocabulary
+from tenfold.backends.triton.scaling import Scales
+from tenfold.backends.update import MOMENTS, OptimizerConfig, clip_divisor
+from tenfold.model.config import ModelConfig
+
+
+class FlatAdamW:
+    def __init__(
+        self,
+        model: ModelConfig,
+        state: TrainState,
+        config: OptimizerConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+        scales: Scales | None,
+    ) -> None:
+        self.config, self.scales = config, scales
+        self.updates = torch.tensor(float(state.updates), dtype=torch.float64, device=device)
+        self.betas = torch.tensor([config.beta1, config.beta2], dtype=torch.float64, device=device)
+        padded = {**state.weights, head_name(model): torch.empty(padded_vocabulary(model), model.width, device="meta")}
+        by_decay: dict[float, dict[str, Tensor]] = {}
+        for name, weight in padded.items():
+            by_decay.setdefault(config.decay_for(weight), {})[name] = weight
+        self.padded: dict[str, dict[str, Tensor]] = {kind: {} for kind in ("weight", "gradient", *MOMENTS, "cast")}
+        self.flat: dict[float, list[Tensor]] = {}
+        for decay, members in by_decay.items():
+            group = FlatGroup(members)
+            flat = [torch.zeros(group.shape, device=device) for _ in range(4)]
+            self.flat[decay] = [*flat, flat[0].to(dtype)]
+            for views, buffer in zip(self.padded.values(), self.flat[decay], strict=True):
+                views |= group.views(buffer)
+        self.weights, self.gradients, *moments = (
+            {name: self.padded[kind][name][: len(weight)] for name, weight in state.weights.items()}
+            for kind in ("weight", "gradient", *MOMENTS)
+        )
+        self.moments = {
+            f"{m}/{n}": view for m, views in zip(MOMENTS, moments, strict=True) for n, view in views.items()
+        }
+        for name, weight in state.weights.items():
+            self.weights[name].copy_(weight)
+        for key in self.moments if state.moments else ():
+            self.moments[key].copy_(state.moments[key])
+        for weights, *_, cast in self.flat.values():
+            cast.copy_(weights)
+
+    @torch.no_grad()
+    def update(self, lr: Tensor, loss_scale: Tensor) -> Tensor:
+        """Apply the gradients, unless their norm is not finite, and clear them. Returns that norm, unscaled."""
+        norm = torch.stack([summed_squares(flat[1]) for flat in self.flat.values()]).sum().sqrt() / loss_scale
+        self.updates += norm.isfinite()
+        divisor = torch.where(norm.isfinite(), clip_divisor(norm, self.config) * loss_scale, 0)
+        controls = torch.stack([lr, divisor, *(1 - self.betas**self.updates).float()])
+        for decay, (*state, cast) in self.flat.items():
+            adamw_step(state, None if cast is state[0] else cast, controls, decay, self.config)
+        if self.scales:
+            self.scales.renew()
+        return norm

@@ -1,0 +1,12 @@
+# @package _global_
+# Where a training step's time goes.
+experiment: profile
+cells:
+  gpu:
+    all: stage=profile model=314m train.tokens_per_step=16384
+    each:
+      - backend=naive,eager,compile,triton,max
+  cpu:
+    all: stage=profile model=14m train.tokens_per_step=2048
+    each:
+      - backend=naive,eager,compile

@@ -1,0 +1,26 @@
+# @package _global_
+# The fewest cells that answer both questions: a short ladder, both uses of Mojo, the profile and the ceilings.
+experiment: verdict
+cells:
+  gpu:
+    all: stage=pretrain model=314m memory_gib=14 train.tokens_per_step=16384 train.steps=30 train.benchmark_seconds=10
+    each:
+      - rung="1 plain PyTorch" backend=naive
+      - rung="2 bf16" backend=naive precision=bf16
+      - rung="3 fused attention and AdamW" backend=eager
+      - rung="4 Inductor and device graphs" backend=compile sweep.cold_start=true
+      - rung="5 Triton kernels" backend=triton sweep.cold_start=true
+      - backend=eager backend.attention=mojo
+      - backend=max backend.attention=mojo
+      - stage=profile backend=compile
+      - stage=kernels backend=eager kernels.rows=4
+  cpu:
+    all: stage=pretrain model=14m train.tokens_per_step=2048 train.steps=40 train.benchmark_seconds=20
+    each:
+      - rung="1 plain PyTorch" backend=naive
+      - rung="2 fused attention and AdamW" backend=eager
+      - rung="3 Inductor" backend=compile sweep.cold_start=true
+      - backend=eager backend.attention=mojo
+      - backend=max
+      - stage=profile backend=compile
+      - stage=kernels backend=eager

@@ -1,0 +1,43 @@
+"""The shapes that the report relies on inside a record, so that a damaged one is skipped before it is drawn."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_FIGURES = (
+    *("attention_bound", "bandwidth_gb_per_s", "cold_startup_seconds", "device_peak_gib", "first_token_ms"),
+    *("gemm_tflops", "joules_per_token", "seconds", "startup_seconds", "step_seconds", "tflops"),
+)
+
+
+def _are_numbers(values: Any, above: float = -math.inf) -> bool:
+    return isinstance(values, list) and all(isinstance(v, int | float) and above < v < math.inf for v in values)
+
+
+def _is_kernel(result: Any) -> bool:
+    return (
+        isinstance(result, dict)
+        and all(isinstance(result.get(name), str) for name in ("case", "size", "kernel"))
+        and _are_numbers([result.get("flops"), result.get("bytes")])
+        and _are_numbers(result.get("seconds"), above=0)
+    )
+
+
+def misshapen(record: Mapping[str, Any]) -> list[str]:
+    """The names of the parts that are wrong. The record's own fields have their types already."""
+    metrics, raw, config = (record.get(name, {}) for name in ("metrics", "raw", "config"))
+    rates = [record[name] for name in ("tokens_per_s_low", "tokens_per_s", "tokens_per_s_high") if record.get(name)]
+    losses, seconds = raw.get("losses", []), raw.get("step_seconds", [])
+    parts, kernels, model = raw.get("parts", {}), raw.get("kernels", []), config.get("model") or {}
+    fits = {f"metrics.{name}": _are_numbers([metrics[name]]) for name in _FIGURES if name in metrics}
+    fits |= {
+        "tokens_per_s": _are_numbers(rates, above=0) and rates == sorted(rates),
+        "raw.losses": _are_numbers(losses) and _are_numbers(seconds) and len(losses) in (0, len(seconds)),
+        "raw.stride": _are_numbers([raw.get("stride", 1)]),
+        "raw.parts": isinstance(parts, dict) and _are_numbers([*parts.values()]),
+        "metrics.step_seconds": not parts or _are_numbers([metrics.get("step_seconds")], above=0),
+        "raw.kernels": isinstance(kernels, list) and all(map(_is_kernel, kernels)),
+        "config.model": isinstance(model, dict) and _are_numbers([model.get("width", 0)]),
+        "config.backend_options": isinstance(config.get("backend_options", {}), dict),
+    }
+    return [name for name, fit in fits.items() if not fit]

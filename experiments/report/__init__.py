@@ -1,0 +1,76 @@
+"""stage=report: the verdict, tables and plots, from records alone."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from tenfold import storage
+from tenfold.console import say
+from tenfold.errors import require
+from tenfold.experiments.records import Record, records_by_path
+from tenfold.experiments.report.pages import METHOD, Section, html, markdown
+from tenfold.experiments.report.plots import plots
+from tenfold.experiments.report.speeds import is_cpu
+from tenfold.experiments.report.tables import TABLE_NAMES, tables
+from tenfold.experiments.report.verdict import verdict
+from tenfold.experiments.summary import text_csv, write_summary
+
+PAGE = "report.html"
+
+
+def sections(results_dir: Path) -> list[Section]:
+    """GPUs first. Records in a folder under `records` are another machine's, and stay apart."""
+    groups: dict[tuple[str, str], list[Record]] = {}
+    for path, record in records_by_path(results_dir).items():
+        folder = path.parent.relative_to(results_dir / "records").as_posix()
+        groups.setdefault(("" if folder == "." else folder, record.device), []).append(record)
+    ordered = sorted(groups, key=lambda key: (key[0], not key[1], is_cpu(key[1]), key[1]))
+    return [_section(folder, device, groups[folder, device]) for folder, device in ordered]
+
+
+def _section(folder: str, device: str, records: Sequence[Record]) -> Section:
+    title = (device or "Cells that reached no device") + (f" (from {folder})" if folder else "")
+    slug = re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")[:40].rstrip("-") + "-" + storage.digest(title)[:4]
+    commits = ", ".join(dict.fromkeys(record.commit for record in records if record.commit)) or "unknown"
+    torches = ", ".join(dict.fromkeys(str(record.versions.get("torch", "unknown")) for record in records))
+    provenance = f"{len(records)} records, with torch {torches}, at commits {commits}."
+    # A CPU that only prepared and exported for a GPU has nothing to answer.
+    trained = any(record.stage not in ("prepare", "export", "precompile") for record in records)
+    return Section(
+        title, slug, provenance, verdict(records) if device and trained else [], tables(records), plots(records)
+    )
+
+
+def report_files(found: Sequence[Section]) -> dict[str, str]:
+    """Each file's text, by its path under the results folder."""
+    on_gpu = any(section.findings and not is_cpu(section.title) for section in found)
+    notes = [] if on_gpu else ["No GPU is measured here. A CPU's figures say nothing about a GPU's."]
+    files = {"README.md": markdown(notes, found), PAGE: html(notes, found)}
+    files |= {f"plots/{section.slug}-{plot.name}.svg": plot.svg for section in found for plot in section.plots}
+    for name in TABLE_NAMES:
+        frames = [t.frame.assign(Device=section.title) for section in found for t in section.tables if t.name == name]
+        if frames:
+            whole = pd.concat(frames)
+            files[f"tables/{name}.csv"] = text_csv(whole[["Device", *whole.columns.drop("Device")]])
+    return files
+
+
+def write_report(results_dir: Path) -> Path:
+    found = sections(results_dir)
+    require(bool(found), f"{results_dir} holds no records. Run a stage first, or set results_dir.")
+    write_summary(results_dir)
+    files, readme = report_files(found), results_dir / "README.md"
+    with storage.locked(results_dir, busy_fix=None):
+        ours = readme.read_text(encoding="utf-8", errors="replace") if readme.exists() else METHOD
+        if METHOD[:45] not in ours:
+            say(f"{readme} is not a report, so it is left as it is. The report's Markdown is in report.md.")
+            files["report.md"] = files.pop("README.md")
+        for name, text in files.items():
+            storage.write_text(results_dir / name, text)
+        for name in {*re.findall(r"\]\((plots/[\w-]+-[0-9a-f]{4}-\w+\.svg)\)", ours)} - files.keys():
+            (results_dir / name).unlink(missing_ok=True)
+        for name in {f"tables/{table}.csv" for table in TABLE_NAMES} - files.keys():
+            (results_dir / name).unlink(missing_ok=True)
+    return results_dir / PAGE

@@ -1,0 +1,129 @@
+"""One device's records as SVG plots."""
+
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from tenfold.experiments.records import Record
+from tenfold.experiments.report.speeds import Ratio, label, leading, rung_name, speed
+from tenfold.experiments.report.tables import TIMED_STAGES, newest_profiles, newest_races
+from tenfold.experiments.report.verdict import training_race
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#999999", "#d55e00", "#000000"]
+_STYLE: Any = {
+    "axes.prop_cycle": f"cycler(color={_COLOURS})",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": "medium",
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tenfold",  # the same records give the same file
+    "text.parse_math": False,  # labels are the user's text
+}
+
+
+class Plot(NamedTuple):
+    name: str
+    title: str
+    svg: str
+
+
+def _figure(height: float) -> Figure:
+    return Figure(figsize=(6.4, height), layout="constrained")
+
+
+def _bars(axes: Any, names: Sequence[str], records: Sequence[Record], notes: Sequence[str]) -> None:
+    speeds = [speed(record) for record in records]
+    below = [speed(r) - (r.tokens_per_s_low or speed(r)) for r in records]
+    above = [(r.tokens_per_s_high or speed(r)) - speed(r) for r in records]
+    bars = axes.barh(range(len(names)), speeds, xerr=[below, above], tick_label=[_plain(name) for name in names])
+    axes.bar_label(bars, notes, padding=4)
+    axes.invert_yaxis()
+    axes.margins(x=0.14)
+
+
+def _plain(text: str) -> str:
+    """Short enough for a margin, and with nothing that XML forbids."""
+    return "".join(character if character.isprintable() else " " for character in text[:48])
+
+
+def _ladder(records: Sequence[Record]) -> Figure | None:
+    race = training_race(records)
+    if race is None or race.naive is None or len(race.ladder) < 2:
+        return None
+    figure = _figure(1.1 + 0.34 * len(race.ladder))
+    axes, notes = figure.subplots(), [f"{Ratio(record, race.naive).value:.2f}×" for record in race.ladder]
+    _bars(axes, [rung_name(record) for record in race.ladder], race.ladder, notes)
+    figure.suptitle(_plain(race.first.device) + "\n" + _plain(race.work), fontsize="medium")
+    axes.set_xlabel("Training tokens/s, with 95% intervals")
+    return figure
+
+
+def _speeds(records: Sequence[Record]) -> Figure | None:
+    chosen = [
+        leading([race for race in newest_races(records, stage) if len(race.counted) > 1]) for stage in TIMED_STAGES
+    ]
+    if not (shown := [race for race in chosen if race]):
+        return None
+    heights = [len(race.counted) + 1 for race in shown]
+    figure = _figure(0.5 * len(shown) + 0.3 * sum(heights))
+    for axes, race in zip(figure.subplots(len(shown), squeeze=False, height_ratios=heights)[:, 0], shown, strict=True):
+        _bars(axes, list(map(label, race.counted)), race.counted, [f"{speed(record):,.0f}" for record in race.counted])
+        axes.set_title(f"{race.first.stage}: {_plain(race.work)}", fontsize="small")
+    figure.supxlabel("Tokens/s", fontsize="medium")
+    return figure
+
+
+def _losses(records: Sequence[Record]) -> Figure | None:
+    race = training_race(records)
+    if not (curves := [record for record in (race.counted if race else ()) if record.raw.get("losses")]):
+        return None
+    figure = _figure(3.4 + 0.12 * len(curves))
+    axes = figure.subplots()
+    for index, record in enumerate(curves):
+        seconds = [record.raw.get("stride", 1) * total for total in itertools.accumulate(record.raw["step_seconds"])]
+        axes.plot(seconds, record.raw["losses"], "--" if index >= len(_COLOURS) else "-", label=_plain(label(record)))
+    axes.set(xlabel="Seconds of training", ylabel="Training loss")
+    figure.legend(loc="outside lower center", ncols=2, fontsize="small")
+    return figure
+
+
+def _profile(records: Sequence[Record]) -> Figure | None:
+    if not (profiles := newest_profiles(records)):
+        return None
+    figure, starts = _figure(1.4 + 0.4 * len(profiles)), [0.0] * len(profiles)
+    axes, names = figure.subplots(), [_plain(f"{record.model} {label(record)}") for record in profiles]
+    for part in profiles[0].raw["parts"]:
+        widths = [1e3 * record.raw["parts"].get(part, 0) for record in profiles]
+        axes.barh(range(len(names)), widths, left=starts, label=_plain(part), tick_label=names)
+        starts = [start + width for start, width in zip(starts, widths, strict=True)]
+    axes.invert_yaxis()
+    axes.set_xlabel("Milliseconds a step")
+    figure.legend(loc="outside lower center", ncols=6, fontsize="small", columnspacing=1, handlelength=1)
+    return figure
+
+
+_PLOTS: dict[str, tuple[str, Callable[[Sequence[Record]], Figure | None]]] = {
+    "ladder": ("Training speed after each change", _ladder),
+    "speeds": ("Speed by stage and backend", _speeds),
+    "loss": ("Loss against time", _losses),
+    "profile": ("A step's time by kind of work", _profile),
+}
+
+
+def plots(records: Sequence[Record]) -> list[Plot]:
+    found = []
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's browser draws the text
+        for name, (title, draw) in _PLOTS.items():
+            if figure := draw(records):
+                figure.savefig(svg := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
+                found.append(Plot(name, title, svg.getvalue()))
+    return found

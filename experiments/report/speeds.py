@@ -1,0 +1,137 @@
+"""Records as speeds that may be divided by one another."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tenfold import storage
+from tenfold.experiments.records import Record
+
+PYTORCH_BACKENDS = ("naive", "eager", "compile", "triton")
+
+
+def counts(record: Record) -> bool:
+    """A speed counts only where the result is right."""
+    return (record.status, record.gate) == ("ok", "pass") and speed(record) > 0
+
+
+def speed(record: Record) -> float:
+    return record.tokens_per_s or 0.0
+
+
+def label(record: Record) -> str:
+    return " ".join(filter(None, (record.backend, record.variant, record.precision)))
+
+
+def rung(record: Record) -> str:
+    return str(record.config.get("rung") or "")
+
+
+def flops_per_token(record: Record) -> float:
+    """Zero where the record does not say."""
+    return 1e12 * record.metrics.get("tflops", 0) / speed(record) if speed(record) else 0.0
+
+
+def is_cpu(device: str) -> bool:
+    return device.startswith("CPU")
+
+
+@dataclass(frozen=True)
+class Ratio:
+    of: Record
+    to: Record
+
+    @property
+    def value(self) -> float:
+        return speed(self.of) / speed(self.to)
+
+    @property
+    def low(self) -> float:
+        return (self.of.tokens_per_s_low or speed(self.of)) / (self.to.tokens_per_s_high or speed(self.to))
+
+    @property
+    def high(self) -> float:
+        return 1 / Ratio(self.to, self.of).low
+
+    @property
+    def is_tie(self) -> bool:
+        return self.low <= 1 <= self.high
+
+    def __str__(self) -> str:
+        return f"a tie ({self.value:.2f}×)" if self.is_tie else f"{self.value:.2f}×"
+
+
+@dataclass(frozen=True)
+class Race:
+    """The same work, measured side by side on one device. A cell that ran twice has its later record here."""
+
+    records: list[Record]
+
+    @property
+    def counted(self) -> list[Record]:
+        return [record for record in self.records if counts(record)]
+
+    @property
+    def first(self) -> Record:
+        return next(iter(self.counted), self.records[0])
+
+    @property
+    def work(self) -> str:
+        first = self.first
+        if first.stage == "infer":
+            return f"{first.model}, batch {first.tokens_per_step}"
+        return f"{first.model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step"
+
+    def default(self, backend: str, precision: str | None = None) -> Record | None:
+        plain = (
+            r for r in self.counted if (r.backend, r.variant) == (backend, "") and precision in (None, r.precision)
+        )
+        return max(plain, key=speed, default=None)
+
+    @property
+    def naive(self) -> Record | None:
+        return self.default("naive", "fp32")
+
+    @property
+    def best(self) -> Record | None:
+        return max(self.counted, key=speed, default=None)
+
+    def best_pytorch(self, precision: str) -> Record | None:
+        paths = (r for r in self.counted if r.backend in PYTORCH_BACKENDS and "attention=mojo" not in r.variant)
+        return max((record for record in paths if record.precision == precision), key=speed, default=None)
+
+    @property
+    def ladder(self) -> list[Record]:
+        return sorted((record for record in self.counted if rung(record)), key=lambda r: (_number(rung(r)), r.id))
+
+
+def _number(text: str) -> int:
+    first = text.partition(" ")[0]
+    return int(first) if first.isdecimal() else 0
+
+
+def rung_name(record: Record) -> str:
+    return rung(record).partition(" ")[2] if _number(rung(record)) else rung(record)
+
+
+def races(records: Iterable[Record], stage: str) -> list[Race]:
+    """Oldest first. Rows that never reached their work are left out."""
+    groups: dict[object, dict[str, Record]] = {}
+    for record in sorted(records, key=lambda record: record.id):
+        if record.stage == stage and record.tokens_per_step:
+            work = (
+                record.comparison,
+                record.world_size,
+                storage.digest(record.config.get("model")),
+                record.tokens_per_step,
+            )
+            groups.setdefault(work, {})[label(record)] = record
+    return [Race(list(group.values())) for group in groups.values()]
+
+
+def leading(candidates: Sequence[Race]) -> Race | None:
+    """The one to quote: a ladder before others, then the largest model, then the newest."""
+
+    def weight(race: Race) -> tuple[bool, float, str]:
+        return len(race.ladder) > 1, float(f"{flops_per_token(race.first):.3g}"), max(r.id for r in race.records)
+
+    return max(candidates, key=weight, default=None)

@@ -1,0 +1,180 @@
+"""One device's records as tables of text, the same for CSV, Markdown and HTML."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from tenfold.experiments.records import Record
+from tenfold.experiments.report.speeds import Race, Ratio, counts, label, races, rung_name, speed
+from tenfold.experiments.report.verdict import training_race
+from tenfold.experiments.timing import median_rate
+
+TIMED_STAGES = ("pretrain", "sft", "evaluate", "infer")
+Rows = list[dict[str, Any]]
+
+
+class Table(NamedTuple):
+    name: str
+    title: str
+    frame: pd.DataFrame
+
+
+def _figure(value: float | None, pattern: str) -> str:
+    return "" if value is None else format(value, pattern)
+
+
+def _tokens_per_s(record: Record) -> str:
+    low, high = record.tokens_per_s_low or speed(record), record.tokens_per_s_high or speed(record)
+    return f"{speed(record):,.0f} ({low:,.0f} to {high:,.0f})" if counts(record) else ""
+
+
+def _against(record: Record, baseline: Record | None) -> str:
+    return str(Ratio(record, baseline)) if baseline and counts(record) and record is not baseline else ""
+
+
+def _ladder(records: Sequence[Record]) -> Rows:
+    race = training_race(records)
+    if race is None or race.best is None:
+        return []
+    return [
+        {
+            "Change": rung_name(record),
+            "Backend": label(record),
+            "Tokens/s": _tokens_per_s(record),
+            "Over the last": _against(record, below),
+            "Against naive": _against(record, race.naive),
+            "Left to gain": _against(race.best, record),
+        }
+        for below, record in zip([None, *race.ladder], race.ladder, strict=False)
+    ]
+
+
+def newest_races(records: Sequence[Record], stage: str) -> list[Race]:
+    """One for each work: the newest of those with the most backends."""
+    newest: dict[str, Race] = {}
+    for race in races(records, stage):
+        if len(race.counted) >= max(1, len(newest[race.work].counted) if race.work in newest else 0):
+            newest[race.work] = race
+    return list(newest.values())
+
+
+def _speeds(records: Sequence[Record]) -> Rows:
+    return [
+        {
+            "Stage": stage,
+            "Work": race.work,
+            "Backend": label(record),
+            "Tokens/s": _tokens_per_s(record),
+            "Against naive": _against(record, race.naive),
+            "Against eager": _against(record, race.default("eager", record.precision)),
+            "First token, ms": _figure(record.metrics.get("first_token_ms"), ",.1f"),
+            "Cold start, s": _figure(record.metrics.get("cold_startup_seconds"), ",.0f"),
+            "Start, s": _figure(record.metrics.get("startup_seconds"), ",.1f"),
+            "GiB": _figure(record.metrics.get("device_peak_gib", record.peak_gib), ".1f"),
+            "Joules a token": _figure(record.metrics.get("joules_per_token"), ".3g"),
+            "Note": "busy device"
+            if record.metrics.get("device_was_busy")
+            else ""
+            if counts(record)
+            else "does not count",
+        }
+        for stage in TIMED_STAGES
+        for race in newest_races(records, stage)
+        for record in race.records
+    ]
+
+
+def _scaling(records: Sequence[Record]) -> Rows:
+    rows = []
+    for race in newest_races([r for r in records if r.config.get("experiment") == "scaling"], "pretrain"):
+        best, *rest = sorted(race.counted, key=speed, reverse=True)
+        row = {"Work": race.work, "Fastest": label(best), "Tokens/s": _tokens_per_s(best)}
+        rows.append(row | ({"Next": label(rest[0]), "Lead": _against(best, rest[0])} if rest else {}))
+    return rows
+
+
+def newest_profiles(records: Sequence[Record]) -> list[Record]:
+    return list({(r.model, label(r)): r for r in records if r.status == "ok" and r.raw.get("parts")}.values())
+
+
+def _profile(records: Sequence[Record]) -> Rows:
+    return [
+        {"Model": record.model, "Backend": label(record), "Step, ms": f"{1e3 * record.metrics['step_seconds']:,.1f}"}
+        | {part: f"{taken / record.metrics['step_seconds']:.1%}" for part, taken in record.raw["parts"].items()}
+        | {"Bound on a faster attention": _figure(record.metrics.get("attention_bound"), ".2f")}
+        for record in newest_profiles(records)
+    ]
+
+
+def _kernels(records: Sequence[Record]) -> Rows:
+    """A kernel's ratio is to the PyTorch run that it took turns with."""
+    rows = {}
+    for record in records:
+        pytorchs: dict[tuple[str, str], Any] = {}
+        for result in record.raw.get("kernels", ()):
+            rate = median_rate([1] * len(result["seconds"]), result["seconds"])
+            baseline = pytorchs.setdefault((result["case"], result["size"]), rate)
+            row = {"Work": result["case"], "Size": result["size"], "Precision": record.precision}
+            row |= {"Kernel": result["kernel"], "ms": "wrong"}
+            if rate:
+                amount, unit = (
+                    (result["flops"] / 1e12, "TFLOPS") if result["flops"] else (result["bytes"] / 1e9, "GB/s")
+                )
+                ceiling = record.metrics.get("gemm_tflops" if result["flops"] else "bandwidth_gb_per_s")
+                row |= {"ms": f"{1e3 / rate.median:,.3f}", "Rate": f"{amount * rate.median:.3g} {unit}"}
+                row["Of the ceiling"] = f"{amount * rate.median / ceiling:.0%}" if ceiling else ""
+                if baseline and baseline is not rate:
+                    tie = rate.low <= baseline.high and baseline.low <= rate.high
+                    row["Against PyTorch"] = ("a tie ({:.2f}×)" if tie else "{:.2f}×").format(
+                        rate.median / baseline.median
+                    )
+            rows[result["case"], result["size"], record.precision, result["kernel"]] = row
+    works = list(dict.fromkeys(key[:2] for key in rows))
+    return [rows[key] for key in sorted(rows, key=lambda key: (works.index(key[:2]), key[2]))]
+
+
+def _once(records: Sequence[Record]) -> Rows:
+    rows = {}
+    for record in records:
+        if record.stage in ("prepare", "export") and record.status == "ok" and "seconds" in record.metrics:
+            what = (
+                f"{record.model} {record.variant or record.precision}" if record.model else record.metrics.get("data")
+            )
+            rows[record.stage, what] = {
+                "Stage": record.stage,
+                "Of": what,
+                "Seconds": f"{record.metrics['seconds']:,.1f}",
+            }
+    return list(rows.values())
+
+
+def _not_run(records: Sequence[Record]) -> Rows:
+    last = {(record.stage, record.model, label(record)): record for record in records}
+    rows = {
+        (record.stage, label(record), record.status, record.reason): None
+        for record in last.values()
+        if record.status != "ok"
+    }
+    return [dict(zip(("Stage", "Backend", "Status", "Reason"), row, strict=True)) for row in rows]
+
+
+_TABLES: dict[str, tuple[str, Callable[[Sequence[Record]], Rows]]] = {
+    "ladder": ("One change at a time", _ladder),
+    "speeds": ("Speed by stage and backend", _speeds),
+    "scaling": ("The winner by size", _scaling),
+    "profile": ("Where a step's time goes", _profile),
+    "kernels": ("Single kernels", _kernels),
+    "once": ("Work that no backend affects, done once", _once),
+    "not-run": ("What did not run, or was wrong", _not_run),
+}
+TABLE_NAMES = tuple(_TABLES)
+
+
+def tables(records: Sequence[Record]) -> list[Table]:
+    found = []
+    for name, (title, make) in _TABLES.items():
+        if rows := make(records):
+            frame = pd.DataFrame(rows).fillna("").astype(str)
+            found.append(Table(name, title, frame.loc[:, (frame != "").any()]))
+    return found

@@ -1,0 +1,173 @@
+"""Each Triton kernel against fp64 at odd sizes, past 2**31 elements, and compiled for cards that are not at hand."""
+
+import re
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, random_weights
+from tenfold.backends import create_backend
+from tenfold.backends.benchmarks import CausalAttention, Product
+from tenfold.backends.device import open_device
+from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
+
+triton = pytest.importorskip("triton")
+from tenfold.backends.triton import cases, scaling  # noqa: E402
+from tenfold.backends.triton.kernels import activation, attention, interpreter, loss, norm, optimizer, product  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+
+def assert_close_to_fp64(case, kernel, device, dtype):
+    torch.manual_seed(0)
+    inputs = [tensor.to(device) for tensor in case.inputs(dtype)]
+    exact = case.exact(*(tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs))
+    share = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}[dtype]
+    for found, expected in zip(kernel(*inputs), exact, strict=True):
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=share * float(expected.abs().max()) + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", torch.float32),
+        ("cpu", torch.float16),
+        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)),
+    ],
+)
+class TestAgainstFp64:
+    @pytest.mark.parametrize(
+        "case",
+        [
+            cases.residual_norm(301, 77),
+            cases.residual_norm(3, 1025, centred=False),
+            *(cases.biased_activation(131, 259, kind) for kind in ("gelu", "swiglu", "relu2")),
+            cases.shaped_heads(3, 203, 2, 18),
+            cases.loss(7, 4099),
+            cases.loss(131, 101),
+            cases.update(131, 129),
+            *(cases.one_token(3, 77, 131, kind) for kind in ("gelu", "swiglu")),
+        ],
+        ids=lambda case: f"{case.name} {case.size}",
+    )
+    def test_a_fused_kernel(self, case, device, dtype):
+        assert_close_to_fp64(case, case.triton, device, dtype)
+
+    @pytest.mark.parametrize("shape", [(2, 131, 4, 2, 20), (1, 1, 1, 1, 64)])
+    def test_attention(self, shape, device, dtype):
+        case = CausalAttention(*shape, backward=True)
+        assert_close_to_fp64(case, lambda *inputs: case.using(attention.flash_attention, *inputs), device, dtype)
+
+    def test_a_product_with_more_than_one_band_of_tiles(self, device, dtype):
+        case = Product("", 1100, 131, 67, (True, True))
+        assert_close_to_fp64(case, lambda a, b: [product.product(a.T, b.T)], device, dtype)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_offsets_stay_right_past_two_to_the_31(device, monkeypatch):
+    """The interpreter runs only the last program, so these gigabytes are never touched."""
+    from triton.runtime.interpreter import GridExecutor, interpreter_builder
+
+    whole, place = interpreter.interpret, interpreter_builder.set_grid_idx
+
+    def only_the_last(kernel, grid, *arguments, **constants):
+        def at_the_end(*_):
+            interpreter_builder.set_grid_dim(*(*grid, 1, 1)[:3])
+            place(*(size - 1 for size in (*grid, 1, 1)[:3]))
+
+        monkeypatch.setattr(interpreter_builder, "set_grid_idx", at_the_end)
+        whole(kernel, (1,), *arguments, **constants)
+
+    monkeypatch.setattr(interpreter, "interpret", only_the_last)
+    monkeypatch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
+    x, gain = torch.empty(2**23 + 3, 256, dtype=torch.float16, device=device), torch.ones(256, device=device)
+    last = x[-1].copy_(torch.linspace(-3, 5, 256)).float()
+    close = {"atol": 1e-2, "rtol": 1e-2, "check_dtype": False}
+    torch.testing.assert_close(activation.activate(x, None, "relu2")[-1], last.relu() ** 2, **close)
+    normed = norm.add_norm(x, None, None, norm.Norm(gain, None, 0.0, True), torch.float16)[1]
+    torch.testing.assert_close(normed[-1], (last - last.mean()) / last.std(correction=0), **close)
+    del normed
+    torch.testing.assert_close(product.product(x, x[-1:].T)[-1, 0], last @ last, **close)
+    losses = loss.cross_entropy(x, torch.full((len(x),), 7, device=device), 256, gain[0])
+    torch.testing.assert_close((losses[-1], x[-1, 7]), (-last.log_softmax(0)[7], last.softmax(0)[7] - 1), **close)
+
+
+def launches(config, precision, formats, amd, monkeypatch):
+    """Every launch of a step and a token, with a GPU's tiles. Nothing runs, so the values mean nothing."""
+    seen, weights = [], random_weights(config)
+    monkeypatch.setattr(
+        interpreter, "interpret", lambda kernel, _, *given, **named: seen.append((kernel, given, named))
+    )
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tenfold.backends.triton.kernels."):
+            monkeypatch.setattr(module, "is_interpreted", lambda tensor: False, raising=False)
+            monkeypatch.setattr(module, "amd_card", lambda: amd, raising=False)
+    monkeypatch.setattr(scaling, "fp8_formats", lambda device: formats)
+    monkeypatch.setattr(
+        torch, "_scaled_mm", lambda a, b, *_, out_dtype: torch.zeros(len(a), b.size(1), dtype=out_dtype)
+    )
+    backend, tokens = create_backend("triton", open_device("cpu"), precision, matmul="triton"), torch.ones(1, 16).long()
+    backend.base = "bf16" if precision == "fp8" else precision
+    backend.trainer(config, TrainState(weights), TrainerSpec((Shape(1, 16),))).step([Batch(tokens, tokens)], 0.0)
+    backend.quantized = precision == "fp8"
+    backend.decoder(config, weights)
+    return seen
+
+
+def compile_for(target, kernel, given, named):
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import mangle_type
+
+    options = {name: named[name] for name in ("num_warps", "num_stages") if name in named}
+    values = dict(zip(kernel.arg_names, given, strict=False))
+    constants = {name: value for name, value in named.items() if name not in options}
+    constants |= {name: value for name, value in values.items() if value is None or (type(value), value) == (int, 1)}
+    signature = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in kernel.arg_names}
+    aligned = [torch.is_tensor(value) or (type(value) is int and value % 16 == 0) for value in given]
+    hints = {(index,): [["tt.divisibility", 16]] for index, yes in enumerate(aligned) if yes}
+    return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+
+
+WIDE = {"layers": 1, "width": 1024, "heads": 16, "context": 1024, "kv_heads": None}
+EVERY_SWITCH = replace(OTHER_STYLE, **WIDE, bias=True, norm="layernorm", mlp="swiglu")
+USUAL_FP8, FNUZ_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2), (torch.float8_e4m3fnuz,) * 2
+CARDS = {"gfx1201": (32, "v_wmma", USUAL_FP8), "gfx1100": (32, "v_wmma", None), "gfx942": (64, "v_mfma", FNUZ_FP8)}
+
+
+@pytest.mark.parametrize(
+    ("card", "config", "precision"),
+    [
+        *((card, EVERY_SWITCH, "fp8" if formats else "fp16") for card, (_, _, formats) in CARDS.items()),
+        *(
+            pytest.param(card, config, precision, marks=pytest.mark.exhaustive)
+            for card in ("gfx1201", "sm_90")
+            for config, precision in (
+                (replace(GPT2_STYLE, **WIDE), "fp8"),
+                (replace(LLAMA_STYLE, **WIDE | {"heads": 8}), "fp32"),
+                (replace(OTHER_STYLE, **WIDE | {"heads": 8}), "fp16"),
+            )
+        ),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_every_kernel_compiles_for_the_card(card, config, precision, monkeypatch):
+    from triton.backends.compiler import GPUTarget
+
+    lanes, instruction, formats = CARDS.get(card, (32, "mma", USUAL_FP8))
+    target = GPUTarget("hip", card, lanes) if card in CARDS else GPUTarget("cuda", 90, lanes)
+    variants = {}
+    for launch in launches(config, precision, formats, card if card in CARDS else "", monkeypatch):
+        left_out = tuple(value is None for value in launch[1])
+        variants.setdefault(launch[0], {})[left_out, str(launch[2])] = launch
+    assert {attention._attention_keys, optimizer._adamw, product._product} <= variants.keys() and len(variants) >= 15
+    for kernel, found in variants.items():
+        fullest = sorted(found, key=lambda variant: sum(variant[0]))
+        for variant in fullest[:1] if config is EVERY_SWITCH else fullest:
+            compiled = compile_for(target, *found[variant])
+            assembly = compiled.asm["amdgcn" if card in CARDS else "ptx"]
+            assert compiled.metadata.shared <= (65_536 if card in CARDS else 227 * 1024), kernel
+            assert precision == "fp32" or set(re.findall(r"vgpr_spill_count: +(\d+)", assembly)) <= {"0"}, kernel
+            if precision != "fp32" and kernel.fn.__name__.startswith(("_product", "_attention")):
+                assert instruction in assembly, kernel

@@ -1,0 +1,85 @@
+"""The profile, the kernel benchmark, benchmark runs and the sensors."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from support import SMALL
+from tenfold.backends.benchmarks import Contender, Product
+from tenfold.backends.device import open_device
+from tenfold.experiments.kernels import race
+from tenfold.experiments.profile import PARTS, part_of
+from tenfold.experiments.sensors import Meter, amdgpu_sensors
+
+
+def test_the_profile_accounts_for_a_whole_step_and_leaves_a_trace(cli):
+    made = cli("stage=profile", *SMALL).record
+    parts, total = made.raw["parts"], made.metrics["step_seconds"]
+    assert tuple(parts) == PARTS and all(parts[part] > 0 for part in PARTS[:-1])
+    assert made.metrics["attention_bound"] == pytest.approx(1 / (1 - parts["attention"] / total))
+    assert ["GEMM", "aten::mm"] in [entry[:2] for entry in made.raw["largest"]]
+    events = json.loads(Path("results/traces", made.metrics["trace"]).read_text())["traceEvents"]
+    assert any(event["name"] == "aten::addmm" for event in events)
+    assert "attention_bound" not in cli("stage=profile", "backend=naive", *SMALL).record.metrics
+
+
+@pytest.mark.parametrize(
+    ("kernel", "part"),
+    [
+        ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "GEMM"),
+        ("Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_UserArgs_MT128x128x32", "GEMM"),
+        ("fmha_cutlassF_f32_aligned_64x64_rf_sm80", "attention"),
+        ("_attention_keys", "attention"),
+        ("at::native::multi_tensor_apply_kernel<FusedAdamMathFunctor>", "optimiser"),
+        ("triton_poi_fused_addmm_gelu_view_3", "elementwise"),
+        ("Memcpy HtoD (Pinned -> Device)", "data"),
+    ],
+)
+def test_a_gpu_kernel_is_known_by_its_name(kernel, part):
+    assert part_of(kernel) == part
+
+
+def test_a_wrong_kernel_is_not_timed():
+    case = Product("product", 33, 17, 65)
+    contenders = [
+        Contender.of("PyTorch", case.pytorch),
+        Contender.of("right", lambda a, b: [(a[:, :, None] * b).sum(dim=1)]),
+        Contender.of("drops the last term", lambda a, b: [a[:, :-1] @ b[:-1]]),
+        Contender.of("rounds to 16 bits", lambda a, b: [(a @ b).half().float()]),
+        Contender.of("transposed", lambda a, b: [(a @ b).T]),
+    ]
+    results = race(case, contenders, open_device("cpu"), "fp32", seconds=0.01)
+    assert [(result.correct, bool(result.seconds)) for result in results] == [(True, True)] * 2 + [(False, False)] * 3
+
+
+def test_the_kernels_stage_fills_the_reports_table(cli):
+    made = cli("stage=kernels", *SMALL, "kernels.largest_square=64", "kernels.seconds=0.01").record
+    assert made.gate == "pass" and made.metrics["gemm_tflops"] > 0 and made.metrics["bandwidth_gb_per_s"] > 0
+    cli("stage=report")
+    table = Path("results/tables/kernels.csv").read_text()
+    assert "weight gradient,128x32x48,fp32,PyTorch" in table and "square product,16x16x16" in table
+
+
+def test_a_benchmark_stops_early_repeats_short_text_and_saves_nothing(cli):
+    settings = "train.steps=1000", "train.benchmark_seconds=1e-9", "train.tokens_per_step=14400"
+    made = cli("stage=pretrain", *SMALL, "model.layers=1", *settings).record
+    assert len(made.raw["losses"]) == 5 and made.tokens_per_s and not list(Path("runs").rglob("*.safetensors"))
+
+
+def test_a_radeons_sensors_are_read_in_their_own_units(tmp_path):
+    def write(**values):
+        for name, value in values.items():
+            (tmp_path / ("hwmon/hwmon3" if "1_" in name else "") / name).write_text(f"{value}\n")
+
+    (tmp_path / "hwmon/hwmon3").mkdir(parents=True)
+    write(power1_input=20_000_000, temp1_input="", mem_info_vram_used=2**30, gpu_busy_percent=2)
+    meter = Meter(amdgpu_sensors(tmp_path))
+    write(power1_input=300_000_000, mem_info_vram_used=13 * 2**30, gpu_busy_percent=99)
+    with meter.running():
+        while not meter.samples:
+            time.sleep(0.01)
+    expected = {"device_was_busy": False, "watts": 300, "joules_per_token": 0.01, "device_peak_gib": 12}
+    assert meter.figures(0, time.perf_counter(), 30_000) == pytest.approx(expected)
+    assert Meter(amdgpu_sensors(tmp_path)).figures(0, 0, 1) == {"device_was_busy": True}

@@ -1,0 +1,198 @@
+"""The verdict follows the records: each test changes them and reads the sentence."""
+
+import csv
+import itertools
+import json
+import subprocess
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from support import ROOT
+from tenfold.experiments.records import Record, load_records
+from tenfold.experiments.report import report_files, sections
+from tenfold.experiments.report.verdict import verdict
+from tenfold.experiments.summary import summary_csv
+
+NUMBERS = itertools.count()
+MODEL = {"width": 1024}
+
+
+def row(backend, speed, spread=0.01, rung=None, options=None, **changes):
+    """A model of 2 GFLOP a token, at 1,000 tokens a step."""
+    fields = {"comparison": "one", "stage": "pretrain", "device": "Card", "model": "314m", "gate": "pass"}
+    fields |= {"precision": "fp32" if backend == "naive" else "bf16", "context": 100, "tokens_per_step": 1000}
+    fields |= {"config": {"model": MODEL, "rung": rung, "backend_options": options or {}}}
+    fields |= {"variant": " ".join(f"{key}={value}" for key, value in (options or {}).items())}
+    record = Record(f"{next(NUMBERS):06}", backend=backend, **fields | changes)
+    record.set_rate((speed, speed * (1 - spread), speed * (1 + spread)))
+    record.metrics = {"tflops": speed * 2e-3} | record.metrics
+    return record
+
+
+def said(topic, *records):
+    (finding,) = (finding for finding in verdict(records) if finding.topic.startswith(topic))
+    return f"{finding.text} {finding.command}".strip()
+
+
+@pytest.mark.parametrize(
+    ("speed", "answer"),
+    [(1200, "Yes. "), (1010, "Too close to call. "), (990, "Too close to call. "), (600, "No. ")],
+)
+def test_ten_times_is_judged_with_the_noise(speed, answer):
+    text = said("Ten times", row("naive", 100), row("compile", speed))
+    assert text.startswith(answer) and f"{speed / 100:.2f}×" in text and "compile bf16" in text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"status": "incorrect", "gate": "fail"}, {"gate": "skipped"}, {"comparison": "two"}, {"tokens_per_step": 9}],
+)
+def test_a_wrong_or_unlike_row_gets_no_speedup(change):
+    records = row("naive", 100), row("eager", 500), row("triton", 5000, **change)
+    assert said("Ten times", *records).startswith("No. ") and "triton" not in said("What to use", *records)
+    assert any(finding.topic == "Wrong results" for finding in verdict(records)) == ("status" in change)
+
+
+def test_each_rung_has_its_factor_and_noise_is_a_tie():
+    ladder = [
+        row("compile", 810, rung="10 Inductor"),
+        row("naive", 100, rung="1 plain"),
+        row("eager", 800, rung="2 fused"),
+    ]
+    assert "fused: 8.00×; Inductor: a tie (1.01×)." in said("From which", *ladder)
+    assert "nothing clear to gain" in said("What is left", *ladder)
+    assert said("What to use", *ladder).endswith("model=314m backend=eager precision=bf16")
+    faster = [*ladder[1:], row("compile", 1000, rung="10 Inductor", options={"capture": False})]
+    assert "has 1.25× to gain" in said("What is left", *faster)
+    assert said("What to use", *faster).endswith("backend=compile precision=bf16 backend.capture=false")
+
+
+@pytest.mark.parametrize(("speed", "outcome"), [(1300, "Wins"), (1005, "Makes no clear"), (700, "Loses")])
+def test_mojo_is_held_against_the_best_pytorch_path_at_its_precision(speed, outcome):
+    rivals = row("eager", 500), row("compile", 1000), row("triton", 2000, precision="fp8")
+    for topic, mojo in (
+        ("The whole", row("max", speed)),
+        ("Attention", row("eager", speed, options={"attention": "mojo"})),
+    ):
+        text = said(topic, *rivals, mojo)
+        assert text.startswith(outcome) and f"{speed / 1000:.2f}×" in text
+        assert ("no evidence against the language" in text) == (outcome != "Wins")
+
+
+def test_what_was_not_measured_is_said_to_be_unmeasured():
+    missing = row("max", 1, status="unavailable", reason="MAX is not installed.", tokens_per_step=None)
+    records = row("naive", 100), row("compile", 1000), missing
+    assert said("The whole", *records) == "Unmeasured. MAX is not installed."
+    for topic in ("Attention", "From which", "The most", "When compiling", "Decoding"):
+        assert "unmeasured" in said(topic, *records).lower()
+
+
+def test_the_ceilings_bound_any_rewrite():
+    records = [row("naive", 100), row("compile", 1000), row("eager", 1, stage="kernels", metrics={"gemm_tflops": 3})]
+    records.append(row("compile", 1, stage="profile", metrics={"attention_bound": 1.17}))
+    text = said("The most", *records)
+    assert "would add 1.50× to compile bf16" in text and "attention would add 1.17×" in text
+    records[2].precision = "fp32"
+    assert "GEMM rate is unmeasured" in said("The most", *records)
+
+
+@pytest.mark.parametrize(("cold", "steps"), [(62, 60), (602, 600)])
+def test_compiling_pays_back_once_its_saved_seconds_add_up(cold, steps):
+    eager, fast = row("eager", 500, metrics={"startup_seconds": 2}), row("compile", 1000)
+    fast.metrics["cold_startup_seconds"] = cold
+    assert f"after {steps} steps" in said("When compiling", row("naive", 100), eager, fast)
+
+
+def test_a_busy_device_is_flagged():
+    assert "eager bf16 in pretrain" in said("Busy", row("eager", 500, metrics={"device_was_busy": True}))
+
+
+def saved(folder, *records):
+    for record in records:
+        record.save(folder)
+    return folder
+
+
+def test_devices_and_other_machines_stay_apart(tmp_path):
+    cpu = saved(tmp_path / "results", row("naive", 10, device="CPU: x"), row("compile", 200, device="CPU: x"))
+    assert "No GPU is measured here" in report_files(sections(cpu))["README.md"]
+    saved(cpu, row("naive", 100))
+    (saved(tmp_path / "theirs", row("compile", 5000)) / "records").rename(cpu / "records/theirs")
+    found = {section.title: section.findings[0].text[:4] for section in sections(cpu)}
+    assert list(found.items()) == [("Card", "Unme"), ("CPU: x", "Yes."), ("Card (from theirs)", "Unme")]
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_text_stays_text_and_the_page_stands_alone(cli, tmp_path):
+    from markdown_it import MarkdownIt
+
+    odd = "=<script>x</script> | [a](b) *c* `d` $\\e$ &amp;"
+    losses = {"losses": [3, 2], "step_seconds": [1, 1]}
+    ladder = row("naive", 100, rung="1 plain"), row("eager", 900, rung=f"2 {odd}", variant=odd, raw=losses)
+    for record in ladder:
+        record.device = record.model = odd
+    results = saved(tmp_path / "results", *ladder, row("max", 1, device=odd, status="failed", reason=f"{odd}\n\n# x"))
+    assert "results/report.html" in cli("stage=report").err
+    page = Page((results / "report.html").read_text())
+    rendered = Page(MarkdownIt("commonmark").enable("table").render((results / "README.md").read_text()))
+    for shown in (page, rendered):
+        assert not shown.tags & {"script", "a", "em"} and shown.text.count(odd) > 10
+    assert len(page.sources) == 3 and all(source.startswith("data:image/svg") for source in page.sources)
+    assert all(ElementTree.parse(results / source) for source in rendered.sources) and len(rendered.sources) == 3
+    assert [line["Change"] for line in csv.DictReader((results / "tables/ladder.csv").open())] == ["plain", f"'{odd}"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"raw": {"kernels": [{"case": 1}]}},
+        {"raw": {"losses": [1, 2], "step_seconds": [1]}},
+        {"raw": {"parts": {"GEMM": 1}}},
+        {"metrics": {"tflops": "fast"}},
+        {"config": {"model": 3}},
+        {"tokens_per_s_low": 1e9},
+    ],
+)
+def test_a_record_that_is_damaged_inside_is_named_and_skipped(cli, tmp_path, damage):
+    saved(tmp_path / "results", row("naive", 100), broken := row("eager", 5000))
+    path = broken.path(tmp_path / "results")
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    assert f"{path.name} is damaged" in cli("stage=report").err
+    assert "5,000" not in (tmp_path / "results/README.md").read_text()
+
+
+def test_someone_elses_readme_is_kept(cli, tmp_path):
+    (saved(tmp_path, row("naive", 100)) / "README.md").write_text("Mine")
+    cli("stage=report", "results_dir=.")
+    assert (tmp_path / "README.md").read_text() == "Mine" and "Ten times" in (tmp_path / "report.md").read_text()
+
+
+def test_the_committed_tables_are_what_the_committed_records_give(tmp_path):
+    """From git's index, because any run in the checkout adds a record."""
+    listed = subprocess.run(["git", "ls-files", "-z", "results"], cwd=ROOT, capture_output=True)
+    if not listed.stdout:
+        pytest.skip("this is not a git checkout")
+    subprocess.run(["git", "checkout-index", "-z", "--stdin", f"--prefix={tmp_path}/"], cwd=ROOT, input=listed.stdout)
+    results = tmp_path / "results"
+    records = load_records(results)
+    assert len(records) == len(list((results / "records").rglob("*.json"))) > 0
+    expected = report_files(sections(results)) | {"summary.csv": summary_csv(records)}
+    for name, text in expected.items():
+        # A plot's bytes depend on matplotlib's version.
+        assert name.endswith((".svg", ".html")) or (results / name).read_text() == text, name
+        assert (results / name).exists()
