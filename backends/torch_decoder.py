@@ -73,7 +73,7 @@ class FixedShapeDecoder(TorchDecoder):
         captured: bool,
     ) -> None:
         super().__init__(model, batch, device, precision)
-        self.lowered = lower(model)
+        self.lowered, self.captured = lower(model), captured
         self.tokens, self.positions = (torch.zeros(batch, 1, dtype=torch.long, device=device.torch) for _ in range(2))
         self.next_logits = torch.zeros(batch, model.config.vocab_size, device=device.torch)
         self.step: Program = capture([self._step])[0] if captured else self._step

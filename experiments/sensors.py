@@ -47,8 +47,10 @@ def amdgpu_sensors(folder: Path) -> Sensors:
 
 
 def _nvml_sensors(uuid: str) -> Sensors:
-    import pynvml
-
+    try:
+        import pynvml
+    except ImportError:
+        return {}
     try:
         pynvml.nvmlInit()
         card = pynvml.nvmlDeviceGetHandleByUUID(uuid)

@@ -1,8 +1,9 @@
 """Tokens from a decoder, one at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from tenfold.backends.interface import Decoder
 from tenfold.backends.sampling import Sampling, sample
@@ -25,13 +26,31 @@ def generate(
         bool(logits.isfinite().all()),
         "The model's output is NaN or infinite. Try precision=bf16 or fp32, or an earlier checkpoint.",
     )
+    # A captured step is queued before its token is read back, so that the device never waits for the host.
+    runs_ahead = getattr(decoder, "captured", False)
     for produced in range(1, count + 1):
         uniform = float(torch.rand((), generator=generator)) if sampling.temperature else 0.0
         # The model's vocabulary may be padded past the tokenizer's, and those ids mean nothing.
         token = sample(logits[:, : tokenizer.size], uniform, sampling)
-        chosen = int(token)
-        if stop_at_end and chosen == tokenizer.end_id:
+        read = _queued_read(token)
+        if runs_ahead and produced < count:
+            logits = decoder.decode(token)
+        if (chosen := read()) == tokenizer.end_id and stop_at_end:
             return
         yield chosen
-        if produced < count:
+        if not runs_ahead and produced < count:
             logits = decoder.decode(token)
+
+
+def _queued_read(token: Tensor) -> Callable[[], int]:
+    """On a GPU, it waits for the token, and not for work that is queued after it."""
+    if not token.is_cuda:
+        return lambda: int(token)
+    copy, copied = token.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def read() -> int:
+        copied.synchronize()
+        return int(copy)
+
+    return read

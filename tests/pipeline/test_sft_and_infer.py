@@ -105,3 +105,13 @@ def test_a_terminal_gets_a_chat_that_survives_a_bad_line(cli, pretrained, tmp_pa
     os.write(keyboard, b"The\n\n" + b"far too long " * 40 + b"\nMount\n\x04")
     out, err = process.communicate()
     assert (process.returncode, out) == (0, expected) and "too long" in err and "Traceback" not in err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_running_one_step_ahead_writes_the_same_tokens_up_to_the_last_slot(pretrained, device):
+    checkpoint, written = Checkpoint.open(pretrained), []
+    decoder = create_backend("eager", open_device(device)).decoder(checkpoint.model, checkpoint.weights())
+    for decoder.captured in (False, True):
+        seeded = torch.Generator().manual_seed(0)
+        written.append(list(generate(decoder, checkpoint.tokenizer(), [5, 6], 47, Sampling(1.0), seeded, False)))
+    assert written[0] == written[1] and len(written[0]) == 47 and len(set(written[0])) > 10
