@@ -161,11 +161,8 @@ class TritonBackend:
         if self.quantized:
             round_to_int8(model)
         casts = {name: parameter.to(DTYPES[self.base]) for name, parameter in model.named_parameters()}
-        head, padding = (
-            casts.get("head.weight", casts[head_name(config)]),
-            padded_vocabulary(config) - config.vocab_size,
-        )
-        casts[head_name(config)] = torch.nn.functional.pad(head, (0, 0, 0, padding))
+        head, padding = head_name(config), padded_vocabulary(config) - config.vocab_size
+        casts[head] = torch.nn.functional.pad(casts[head], (0, 0, 0, padding))
         lower(model, casts, None, self._products, self._attention(config)[1])
         return TorchEvaluator(model, self.device, self.base)
 

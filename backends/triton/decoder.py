@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tenfold.backends.device import Device
-from tenfold.backends.torch_decoder import FixedShapeDecoder, store_matrices_as
+from tenfold.backends.torch_decoder import FixedShapeDecoder
 from tenfold.backends.triton.kernels.decoding import Matrix, attend, matvec
 from tenfold.backends.triton.kernels.norm import Norm
 from tenfold.backends.triton.operations import norm_of, shapings
@@ -24,9 +24,12 @@ def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def round_to_int8(model: Transformer) -> dict[str, tuple[Tensor, Tensor]]:
-    """Leaves the model with the rounded values, so that all its paths compute the same function."""
-    store_matrices_as(model, torch.float32)
-    stored = {name: to_int8(layer.weight) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    """Leaves the model with the rounded values, so that all its paths compute the same function.
+
+    The head is left as it is: a few huge channels reach it, and rounding it costs GPT-2 over 1% in loss.
+    """
+    layers = model.blocks.named_modules(prefix="blocks")
+    stored = {name: to_int8(layer.weight.detach()) for name, layer in layers if isinstance(layer, nn.Linear)}
     for name, (values, scales) in stored.items():
         model.get_submodule(name).weight = nn.Parameter(values * scales[:, None], requires_grad=False)
     return stored
@@ -62,7 +65,7 @@ def _mix(attention: Attention, qkv: Tensor, positions: Tensor, rotary: Rotary | 
 def _lower(int8: dict[str, tuple[Tensor, Tensor]], model: Transformer) -> Transformer:
     twin: Any = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     matrices = {
-        layer: Matrix(*int8[name], layer.bias) if int8 else Matrix(layer.weight, None, layer.bias)
+        layer: Matrix(*int8[name], layer.bias) if name in int8 else Matrix(layer.weight, None, layer.bias)
         for name, layer in twin.named_modules()
         if isinstance(layer, nn.Linear)
     }
