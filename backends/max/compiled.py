@@ -114,7 +114,7 @@ def _compile(build: Build, path: Path, errors: Connection) -> None:
     from mojo.paths import MojoCompilationError
 
     from tenfold.backends.max.kernel_graphs import kernel_module, users_package
-    from tenfold.backends.max.lowering import KERNELS, lower
+    from tenfold.backends.max.lowering import KERNELS, lower, packaged
     from tenfold.backends.max.programs import programs_for
 
     if build.gpu_api:
@@ -132,7 +132,7 @@ def _compile(build: Build, path: Path, errors: Connection) -> None:
             else:
                 programs = programs_for(build.config, build.work, build.precision, build.mojo_attention)
                 module = lower(programs, place, build.mojo_matmul)
-            kernels = [package] if build.mojo_attention or build.mojo_matmul or build.entries else []
+            kernels = [packaged(package)] if build.mojo_attention or build.mojo_matmul or build.entries else []
             engine.InferenceSession(devices=[device]).compile(module, custom_extensions=kernels).export_mef(path)
     except UserError as error:
         errors.send(error)

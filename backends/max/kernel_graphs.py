@@ -9,7 +9,7 @@ from max.graph import DeviceRef, Graph, Module, TensorType, TensorValue, ops
 
 from tenfold.backends.benchmarks import CausalAttention, Product
 from tenfold.backends.max.contenders import USERS, Entry
-from tenfold.backends.max.lowering import KERNELS, add_graph
+from tenfold.backends.max.lowering import KERNELS, add_graph, packaged
 from tenfold.backends.max.operations import mojo_attention
 from tenfold.backends.max.rules import DTYPES, Result, mojo_matmul
 from tenfold.backends.max.tracing import Input, Program, Sizes, trace
@@ -31,7 +31,7 @@ def kernel_module(entries: Sequence[Entry], dtype: torch.dtype, device: DeviceRe
         case = entry.case
         if isinstance(case, Product) or entry.kernel == "MAX, fused":
             types = [TensorType(DTYPES[dtype], shape, device) for shape in case.shapes]
-            with Graph(entry.graph, input_types=types, module=module, custom_extensions=[package]) as graph:
+            with Graph(entry.graph, input_types=types, module=module, custom_extensions=[packaged(package)]) as graph:
                 graph.output(_operation(entry, device)(*(given.tensor for given in graph.inputs)))
         else:
             add_graph(module, _traced_attention(entry, case, dtype), device, with_mojo_matmul=False)

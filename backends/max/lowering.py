@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from max.graph import AlgebraicDim, BufferType, DeviceRef, Dim, Graph, Module, TensorType, ops
+from mojo.paths import _build_mojo_source_package
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -20,6 +21,12 @@ KERNELS = Path(__file__).parent / "kernels"
 _MASK_PARTS = (aten.le, aten.eq, aten.logical_and, aten.logical_not, aten.bitwise_not)
 # How many of an operation's first arguments it writes in place.
 _CACHE_ARGUMENTS: dict[Any, int] = {ours.write_cache.default: 1, ours.attend_cache.default: 2}
+
+
+@functools.cache
+def packaged(folder: Path) -> Path:
+    """Given the folder, MAX would package it anew for every graph, at five seconds each."""
+    return _build_mojo_source_package(folder)
 
 
 def lower(programs: Sequence[Program], device: DeviceRef, with_mojo_matmul: bool = False) -> Module:
@@ -49,7 +56,7 @@ def _result(program: Program, node: Node, device: DeviceRef) -> Result:
 def add_graph(module: Module, program: Program, device: DeviceRef, with_mojo_matmul: bool) -> None:
     nodes = program.nodes()
     caches = {cache for node in nodes for cache in node.args[: _CACHE_ARGUMENTS.get(node.target, 0)]}
-    kernels = [KERNELS] if with_mojo_matmul or any(node.target in MOJO_RULES for node in nodes) else []
+    kernels = [packaged(KERNELS)] if with_mojo_matmul or any(node.target in MOJO_RULES for node in nodes) else []
     kinds = [BufferType if node in program.stores or node in caches else TensorType for node in program.inputs]
     results = [_result(program, node, device) for node in program.inputs]
     types = [kind(found.dtype, _named(found.shape), found.device) for kind, found in zip(kinds, results, strict=True)]

@@ -64,7 +64,7 @@ def test_passes_the_gate_for_every_other_switch(name, device, config):
     assert_gate_passes(create_backend(name, open_device(device)), config)
 
 
-@pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
+@pytest.mark.parametrize("name", backends("onnx", "naive", "eager", max_builds_again=True))
 def test_passes_the_gate_where_a_gradient_sums_thousands_of_tokens(name, device):
     if (name, device) == ("triton", "cpu"):
         pytest.skip("Triton's interpreter would take minutes")

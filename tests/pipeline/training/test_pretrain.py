@@ -162,7 +162,7 @@ def test_prepared_tokens_are_found_by_their_corpus_or_their_folder(cli, refused)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", backends("onnx", "max"))
+@pytest.mark.parametrize("backend", backends("onnx", "max", "triton"))
 def test_a_gpu_that_really_runs_out_gets_a_smaller_micro_batch(cli, refused, monkeypatch, backend):
     monkeypatch.setattr(EagerBackend, "activation_bytes", lambda *arguments: 1)
     keys = ["stage=pretrain", f"backend={backend}", "model.vocab_size=200000", "memory_gib=3.5", "gate.enabled=false"]
