@@ -1,5 +1,6 @@
 """The profile stage: where a training step's time goes, with a trace for Perfetto."""
 
+import os
 import re
 import time
 from collections import Counter
@@ -81,6 +82,7 @@ def run_profile(cell: Cell) -> None:
         return (time.perf_counter() - started) / count, loading / count
 
     steps(1)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     plain = steps(_STEPS) if on_gpu else None  # the profiler slows the host, which would pass for an idle GPU
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
         profiled = steps(_STEPS)
