@@ -62,7 +62,7 @@ def run_kernels(cell: Cell) -> None:
         device.release()
     record.provider = "; ".join(dict.fromkeys(result.kernel for result in results))
     record.raw["kernels"] = [asdict(result) for result in results]
-    best = max((r.flops / min(r.seconds) for r in results if r.seconds and r.case.startswith("square")), default=0)
+    best = max((r.flops / min(r.seconds) for r in results if r.seconds), default=0)
     record.metrics = {"gemm_tflops": best / 1e12, "bandwidth_gb_per_s": bandwidth(device) / 1e9}
     wrong = dict.fromkeys(f"{result.kernel} in {result.case}" for result in results if not result.correct)
     record.gate, record.gate_scope = "fail" if wrong else "pass", "kernels"

@@ -92,6 +92,9 @@ def write_summary(results_dir: Path) -> Path:
 def comparison_text(records: Sequence[Record]) -> str:
     table = summary_table(records)
     shown = table[["stage", "model", "backend", "variant", "precision", "gate", "status"]].copy()
+    for name in ("context", "tokens_per_step"):  # where they tell rows of one stage apart
+        if (table.groupby("stage")[name].nunique() > 1).any():
+            shown[name] = ["" if pd.isna(value) else f"{value:,}" for value in table[name]]
     for name, pattern in (("tokens_per_s", "{:,.0f}"), ("vs_naive", "{:.2f}x"), ("vs_eager", "{:.2f}x")):
         shown[name] = ["" if pd.isna(value) else pattern.format(value) for value in table[name]]
     shown["peak_gib"] = ["" if pd.isna(value) else f"{value:.1f}" for value in table.peak_gib]

@@ -17,7 +17,7 @@ METHOD = (
 )
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff }
-body { max-width: 62rem; margin: auto; padding: 1rem }
+body { max-width: 78rem; margin: auto; padding: 1rem }
 h1 { font-size: 1.7rem; line-height: 1.2 }
 h2 { margin-top: 2.5rem; padding-top: 1rem; border-top: 2px solid #0072b2 }
 p, dd, h2, code { overflow-wrap: anywhere }

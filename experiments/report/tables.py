@@ -112,7 +112,9 @@ def _kernels(records: Sequence[Record]) -> Rows:
     rows = {}
     for record in records:
         pytorchs: dict[tuple[str, str], Any] = {}
-        for result in record.raw.get("kernels", ()):
+        results = record.raw.get("kernels", ())
+        fastest = max((found["flops"] / taken / 1e12 for found in results for taken in found["seconds"]), default=0)
+        for result in results:
             rate = median_rate([1] * len(result["seconds"]), result["seconds"])
             baseline = pytorchs.setdefault((result["case"], result["size"]), rate)
             row = {"Work": result["case"], "Size": result["size"], "Precision": record.precision}
@@ -121,7 +123,7 @@ def _kernels(records: Sequence[Record]) -> Rows:
                 amount, unit = (
                     (result["flops"] / 1e12, "TFLOPS") if result["flops"] else (result["bytes"] / 1e9, "GB/s")
                 )
-                ceiling = record.metrics.get("gemm_tflops" if result["flops"] else "bandwidth_gb_per_s")
+                ceiling = fastest if result["flops"] else record.metrics.get("bandwidth_gb_per_s")
                 row |= {"ms": f"{1e3 / rate.median:,.3f}", "Rate": f"{amount * rate.median:.3g} {unit}"}
                 row["Of the ceiling"] = f"{amount * rate.median / ceiling:.0%}" if ceiling else ""
                 if baseline and baseline is not rate:
