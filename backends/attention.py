@@ -38,6 +38,8 @@ KERNELS: dict[str, Attend] = {
     "mojo": _mojo,
 }
 
+PYTORCH_FUSED = ("flash", "cudnn", "efficient")
+
 # cuDNN plans anew for every key length, and decoding meets a new one at each token.
 decode_attention = _pinned(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
@@ -62,7 +64,7 @@ def choose_attention(asked: str, config: ModelConfig, device: Device, precision:
         require_installed()
         return asked
     best, best_seconds = "written_out", float("inf")
-    for name in ("flash", "cudnn", "efficient") if asked == "auto" else (asked,):
+    for name in PYTORCH_FUSED if asked == "auto" else (asked,):
         seconds = time_kernel(KERNELS[name], config, device, precision)
         if seconds < _MARGIN * best_seconds:
             best, best_seconds = name, seconds
@@ -89,8 +91,7 @@ def time_kernel(attend: Attend, config: ModelConfig, device: Device, precision: 
         start = time.perf_counter()
         for _ in range(times):
             torch.autograd.grad(attend(query, key, value, None), (query, key, value), query.detach())
-        if device.is_gpu:
-            torch.cuda.synchronize(device.torch)
+        device.synchronize()
         return time.perf_counter() - start
 
     try:

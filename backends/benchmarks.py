@@ -77,9 +77,12 @@ class Product:
     def inputs(self, dtype: torch.dtype) -> list[Tensor]:
         return [(torch.randn(shape) * self.depth**-0.25).to(dtype) for shape in self.shapes]
 
-    def pytorch(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def using(self, multiply: Callable[[Tensor, Tensor], Tensor], *inputs: Tensor) -> Sequence[Tensor]:
         left, right = (side.T if flipped else side for side, flipped in zip(inputs, self.transposed, strict=True))
-        return [left @ right]
+        return [multiply(left, right)]
+
+    def pytorch(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.using(torch.matmul, *inputs)
 
     exact = pytorch
 

@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from tenfold.backends.update import OptimizerConfig
 from tenfold.model.config import round_up
 from tenfold.model.weights import Weights
 
@@ -23,3 +24,10 @@ class FlatGroup:
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         return {name: flat.view(-1)[at : at + shape.numel()].view(shape) for name, (at, shape) in self.places.items()}
+
+
+def groups_by_decay(weights: Weights, config: OptimizerConfig) -> dict[float, FlatGroup]:
+    members: dict[float, dict[str, Tensor]] = {}
+    for name, weight in weights.items():
+        members.setdefault(config.decay_for(weight), {})[name] = weight
+    return {decay: FlatGroup(group) for decay, group in members.items()}

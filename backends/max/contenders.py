@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tenfold import storage
 from tenfold.backends.benchmarks import Case, CausalAttention, Contender, Product
+from tenfold.backends.max.targets import WIDEST_GPU_HEAD
 from tenfold.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def builtin_entries(cases: Sequence[Case], on_gpu: bool, sixteen_bit: bool, maxs
             offered = {
                 "MAX, written out": maxs,
                 "MAX, fused": maxs and on_gpu and sixteen_bit and not case.backward,  # it has no backward pass
-                "Mojo": ours and (not on_gpu or (sixteen_bit and case.head_dim <= 128)),
+                "Mojo": ours and (not on_gpu or (sixteen_bit and case.head_dim <= WIDEST_GPU_HEAD)),
             }
         else:
             continue

@@ -8,7 +8,7 @@ from tenfold import storage
 from tenfold.backends.device import Device
 from tenfold.errors import UnsupportedError
 
-_WIDEST_GPU_HEAD = 128
+WIDEST_GPU_HEAD = 128
 
 
 def target_of(device: Device) -> str:
@@ -40,8 +40,8 @@ def require_mojo_kernels(target: str) -> None:
 
 def require_mojo_attention(target: str, precision: str, head_dim: int) -> None:
     require_mojo_kernels(target)
-    if not target.startswith("cpu") and (precision not in ("bf16", "fp16") or head_dim > _WIDEST_GPU_HEAD):
+    if not target.startswith("cpu") and (precision not in ("bf16", "fp16") or head_dim > WIDEST_GPU_HEAD):
         raise UnsupportedError(
-            f"On a GPU, the Mojo attention takes 16-bit heads of at most {_WIDEST_GPU_HEAD} channels. "
+            f"On a GPU, the Mojo attention takes 16-bit heads of at most {WIDEST_GPU_HEAD} channels. "
             "Use precision=bf16, or unset backend.attention."
         )

@@ -8,7 +8,7 @@ import torch
 from max.driver import Buffer
 from torch import Tensor
 
-from tenfold.backends.flat import FlatGroup
+from tenfold.backends.flat import groups_by_decay
 from tenfold.backends.interface import Batch, StepResult, TrainerSpec, TrainState, count_targets
 from tenfold.backends.max import layout
 from tenfold.backends.max.runtime import Runtime
@@ -61,13 +61,9 @@ class MaxTrainer(MaxEvaluator):
     def __init__(self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> None:
         check_weights(config, state.weights)
         self.spec, self.updates, self.carried = spec, state.updates, (state.loss_scale, state.updates_at_scale)
-        by_decay: dict[float, dict[str, Tensor]] = {}
-        for name, weight in state.weights.items():
-            by_decay.setdefault(spec.optimizer.decay_for(weight), {})[name] = weight
         self.flat: dict[float, Buffers] = {}  # weights, gradients and both moments
         self.views: dict[str, dict[str, Tensor]] = {kind: {} for kind in ("weight", "gradient", *MOMENTS)}
-        for decay, members in by_decay.items():
-            group = FlatGroup(members)
+        for decay, group in groups_by_decay(state.weights, spec.optimizer).items():
             tensors = [torch.zeros(group.shape, device=run.torch) for _ in self.views]
             for views, flat in zip(self.views.values(), tensors, strict=True):
                 views |= group.views(flat)

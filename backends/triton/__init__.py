@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tenfold.backends.attention import KERNELS, choose_attention, decode_attention, time_kernel
+from tenfold.backends.attention import KERNELS, PYTORCH_FUSED, choose_attention, decode_attention, time_kernel
 from tenfold.backends.benchmarks import Case, Contender
 from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.eager import checkpoint_blocks, set_attention
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from tenfold.backends.triton.choices import Choices
     from tenfold.backends.triton.products import Products
 
-_VENDORS_ATTENTION = ("flash", "cudnn", "efficient")
-
 
 @dataclass(frozen=True)
 class Options:
@@ -36,7 +34,7 @@ class Options:
     int8: bool = False  # weights, for decoding
 
     def __post_init__(self) -> None:
-        require_choice("backend.attention", self.attention, ("auto", "triton", *_VENDORS_ATTENTION))
+        require_choice("backend.attention", self.attention, ("auto", "triton", *PYTORCH_FUSED))
         require_choice("backend.matmul", self.matmul, ("auto", "triton", "vendor"))
 
 
@@ -99,11 +97,11 @@ class TritonBackend:
             raise UnsupportedError(
                 f"The Triton attention takes heads of at most {MAX_HEAD_DIM}. Unset backend.attention."
             )
-        if name in _VENDORS_ATTENTION or not fits:
+        if name in PYTORCH_FUSED or not fits:
             name = choose_attention(name, config, self.device, self.base)
         elif name == "auto" and self._choices:
             work = f"attention {self.base} {config.context, config.heads, config.key_heads, config.head_dim}"
-            names = (*_VENDORS_ATTENTION, "triton")
+            names = (*PYTORCH_FUSED, "triton")
             timers = {name: partial(time_kernel, kernels[name], config, self.device, self.base) for name in names}
             name = self._choices.fastest(work, timers)
         else:

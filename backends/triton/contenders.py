@@ -13,16 +13,11 @@ from tenfold.backends.triton.kernels.product import product
 _VOCABULARY = 30_080
 
 
-def _product(case: Product, tf32: bool, *inputs: Tensor) -> Sequence[Tensor]:
-    left, right = (side.T if flipped else side for side, flipped in zip(inputs, case.transposed, strict=True))
-    return [product(left, right, tf32=tf32)]
-
-
 def contenders(cases: Sequence[Case], tf32: bool) -> list[tuple[Case, Contender]]:
     entered: list[tuple[Case, str, Callable[..., Sequence[Tensor]]]] = []
     for case in cases:
         if isinstance(case, Product):
-            entered.append((case, "Triton", partial(_product, case, tf32)))
+            entered.append((case, "Triton", partial(case.using, partial(product, tf32=tf32))))
         elif isinstance(case, CausalAttention) and case.head_dim <= MAX_HEAD_DIM:
             entered.append((case, "Triton", partial(case.using, flash_attention)))
     shape = next(case for case in cases if isinstance(case, CausalAttention))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tenfold.backends.flat import FlatGroup
+from tenfold.backends.flat import groups_by_decay
 from tenfold.backends.interface import TrainState
 from tenfold.backends.triton.kernels.optimizer import adamw_step, summed_squares
 from tenfold.backends.triton.lowering import head_name, padded_vocabulary
@@ -26,13 +26,9 @@ class FlatAdamW:
         self.updates = torch.tensor(float(state.updates), dtype=torch.float64, device=device)
         self.betas = torch.tensor([config.beta1, config.beta2], dtype=torch.float64, device=device)
         padded = {**state.weights, head_name(model): torch.empty(padded_vocabulary(model), model.width, device="meta")}
-        by_decay: dict[float, dict[str, Tensor]] = {}
-        for name, weight in padded.items():
-            by_decay.setdefault(config.decay_for(weight), {})[name] = weight
         self.padded: dict[str, dict[str, Tensor]] = {kind: {} for kind in ("weight", "gradient", *MOMENTS, "cast")}
         self.flat: dict[float, list[Tensor]] = {}
-        for decay, members in by_decay.items():
-            group = FlatGroup(members)
+        for decay, group in groups_by_decay(padded, config).items():
             flat = [torch.zeros(group.shape, device=device) for _ in range(4)]
             self.flat[decay] = [*flat, flat[0].to(dtype)]
             for views, buffer in zip(self.padded.values(), self.flat[decay], strict=True):

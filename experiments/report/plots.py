@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from tenfold.experiments.records import Record
-from tenfold.experiments.report.speeds import Ratio, label, leading, rung_name, speed
+from tenfold.experiments.report.speeds import Ratio, interval, label, leading, rung_name, speed
 from tenfold.experiments.report.tables import TIMED_STAGES, newest_profiles, newest_races
 from tenfold.experiments.report.verdict import training_race
 
@@ -41,8 +41,8 @@ def _figure(height: float) -> Figure:
 
 def _bars(axes: Any, names: Sequence[str], records: Sequence[Record], notes: Sequence[str]) -> None:
     speeds = [speed(record) for record in records]
-    below = [speed(r) - (r.tokens_per_s_low or speed(r)) for r in records]
-    above = [(r.tokens_per_s_high or speed(r)) - speed(r) for r in records]
+    below = [speed(r) - interval(r)[0] for r in records]
+    above = [interval(r)[1] - speed(r) for r in records]
     bars = axes.barh(range(len(names)), speeds, xerr=[below, above], tick_label=[_plain(name) for name in names])
     axes.bar_label(bars, notes, padding=4)
     axes.invert_yaxis()

@@ -18,6 +18,10 @@ def speed(record: Record) -> float:
     return record.tokens_per_s or 0.0
 
 
+def interval(record: Record) -> tuple[float, float]:
+    return record.tokens_per_s_low or speed(record), record.tokens_per_s_high or speed(record)
+
+
 def label(record: Record) -> str:
     return " ".join(filter(None, (record.backend, record.variant, record.precision)))
 
@@ -46,7 +50,7 @@ class Ratio:
 
     @property
     def low(self) -> float:
-        return (self.of.tokens_per_s_low or speed(self.of)) / (self.to.tokens_per_s_high or speed(self.to))
+        return interval(self.of)[0] / interval(self.to)[1]
 
     @property
     def high(self) -> float:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from tenfold.experiments.records import Record
-from tenfold.experiments.report.speeds import Race, Ratio, counts, label, races, rung_name, speed
+from tenfold.experiments.report.speeds import Race, Ratio, counts, interval, label, races, rung_name, speed
 from tenfold.experiments.report.verdict import training_race
 from tenfold.experiments.timing import median_rate
 
@@ -25,7 +25,7 @@ def _figure(value: float | None, pattern: str) -> str:
 
 
 def _tokens_per_s(record: Record) -> str:
-    low, high = record.tokens_per_s_low or speed(record), record.tokens_per_s_high or speed(record)
+    low, high = interval(record)
     return f"{speed(record):,.0f} ({low:,.0f} to {high:,.0f})" if counts(record) else ""
 
 
