@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tenfold.errors import UserError, require
 from tenfold.model.config import ModelConfig
-from tenfold.model.weights import check_weights, read_tensors
+from tenfold.model.weights import Weights, check_weights, read_tensors
 
 _OUR_NAMES = {
     "wte": "embedding",
@@ -48,6 +48,28 @@ def load_gpt2(folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:
         weights[name] = (tensor.T if layer and tensor.ndim == 2 else tensor).float().contiguous()
     check_weights(config, weights)
     return config, weights
+
+
+def as_gpt2(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and tensors of transformers' GPT-2 class, for a model with GPT-2's blocks."""
+    their_names, tensors = {ours: theirs for theirs, ours in _OUR_NAMES.items()}, {}
+    for name, tensor in weights.items():
+        match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.*)(\.\w+)", name)
+        assert match is not None
+        layer, module, leaf = match.groups("")
+        prefix = f"transformer.h.{layer}." if layer else "" if module == "head" else "transformer."
+        tensors[prefix + their_names[module] + leaf] = (tensor.T if layer and tensor.ndim == 2 else tensor).contiguous()
+    theirs = {
+        "n_layer": config.layers,
+        "n_embd": config.width,
+        "n_head": config.heads,
+        "n_positions": config.context,
+        "n_inner": config.hidden_width,
+        "vocab_size": config.vocab_size,
+        "tie_word_embeddings": config.tied_embeddings,
+        "layer_norm_epsilon": config.norm_eps,
+    }
+    return theirs | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0), tensors
 
 
 def read_gpt2_config(folder: Path) -> ModelConfig:

@@ -12,7 +12,13 @@ from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
 from tenfold.backends.max.compiled import Build, compiled_file, quiet_environment
 from tenfold.backends.max.contenders import builtin_entries, contender, read_users_gemm, users_entries
-from tenfold.backends.max.targets import require_mojo_attention, require_mojo_kernels, runs_mojo_kernels, target_of
+from tenfold.backends.max.targets import (
+    require_mojo_attention,
+    require_mojo_kernels,
+    runs_mojo_attention,
+    runs_mojo_kernels,
+    target_of,
+)
 from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
 from tenfold.model.config import ModelConfig
 from tenfold.model.weights import Weights, build_model
@@ -23,16 +29,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options:
-    # `graph` is MAX's own operations, and `mojo` our kernels. `auto` is `mojo` on a CPU and `graph` on a GPU.
+    # `graph` is MAX's own operations, and `mojo` our kernels. `auto` is the fastest that the device can run.
     attention: str = "auto"
     matmul: str = "auto"
     compiled_dir: str | None = None  # unset: in the user's cache folder
     target: str | None = None  # the GPU that stage=precompile compiles for
     gemm: str | None = None  # a .mojo file with the user's own product, for stage=kernels
+    capture: bool = True  # decoding's device graphs, on a GPU with the Mojo kernels
 
     def __post_init__(self) -> None:
-        for name in ("attention", "matmul"):
-            require_choice(f"backend.{name}", getattr(self, name), ("auto", "graph", "mojo"))
+        require_choice("backend.attention", self.attention, ("auto", "graph", "mojo"))
+        require_choice("backend.matmul", self.matmul, ("auto", "graph", "mojo", "vendor"))
         require(
             self.target is None or bool(re.fullmatch(r"sm_\d+a?|gfx[0-9a-f]+", self.target)),
             f"backend.target={self.target} is not a GPU's architecture. Name one such as sm_90a or gfx1201.",
@@ -56,8 +63,19 @@ class MaxBackend:
         else:
             self.precision = device.choose_precision(precision)
         self.device = replace(device, outside_torch=device.is_gpu)
-        mojo = ("mojo",) if self.for_gpu else ("mojo", "auto")
-        self.mojo_attention, self.mojo_matmul = options.attention in mojo, options.matmul in mojo
+        best = "mojo" if not self.for_gpu else "vendor" if runs_mojo_kernels(self.target) else "graph"
+        self.matmul = best if options.matmul == "auto" else options.matmul
+        self.mojo_matmul = self.matmul != "graph"
+        fits = runs_mojo_attention(self.target, self.precision, head_dim=1)
+        self.mojo_attention = options.attention == "mojo" or (options.attention == "auto" and fits)
+
+    def _fuses_attention(self, config: ModelConfig) -> bool:
+        if self.options.attention == "mojo":
+            require_mojo_attention(self.target, self.precision, config.head_dim)
+        return self.mojo_attention and runs_mojo_attention(self.target, self.precision, config.head_dim)
+
+    def _captures(self, config: ModelConfig) -> bool:
+        return self.options.capture and self.for_gpu and self.mojo_matmul and self._fuses_attention(config)
 
     def _check_build(self) -> None:
         if self.precision == "fp16":
@@ -66,6 +84,8 @@ class MaxBackend:
             raise UnsupportedError(
                 "MAX's fp32 products are TF32 on NVIDIA, and only there. Use that precision, or bf16."
             )
+        if self.matmul == "vendor" and not self.for_gpu:
+            raise UnsupportedError("backend.matmul=vendor is a GPU's BLAS. On a CPU, unset it.")
         if self.mojo_attention or self.mojo_matmul:
             require_mojo_kernels(self.target)
         require(self.options.gemm is None, "backend.gemm is for stage=kernels. Unset it here.")
@@ -89,9 +109,8 @@ class MaxBackend:
 
     def precompile(self, config: ModelConfig, work: Work) -> Path:
         self._check_build()
-        if self.mojo_attention:
-            require_mojo_attention(self.target, self.precision, config.head_dim)
-        return self._compiled(Build(config, work, self.precision, self.target, self.mojo_attention, self.mojo_matmul))
+        build = Build(config, work, self.precision, self.target, self._fuses_attention(config), self.mojo_matmul)
+        return self._compiled(replace(build, vendor_matmul=self.matmul == "vendor"))
 
     def precompile_kernels(self, cases: Sequence[Case]) -> dict[Path, Build]:
         """The user's comes first, so that a mistake in it shows at once."""
@@ -116,11 +135,14 @@ class MaxBackend:
 
     def provider(self, config: ModelConfig, work: Work) -> str:
         place = self.target if self.for_gpu else "the CPU"
-        attention, matmul = "Mojo" if self.mojo_attention else "written-out", "Mojo" if self.mojo_matmul else "MAX's"
-        return f"MAX graphs on {place}, {attention} attention, {matmul} matmul"
+        place += ", captured" * (work == "decode" and self._captures(config))
+        attention = "Mojo" if self._fuses_attention(config) else "written-out"
+        matmul = {"graph": "MAX's", "mojo": "Mojo", "vendor": "the vendor's" if work != "decode" else "Mojo"}
+        return f"MAX graphs on {place}, {attention} attention, {matmul[self.matmul]} matmul"
 
     def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
-        size, scores = DTYPES[self.precision].itemsize, config.heads * config.context * (not self.mojo_attention)
+        size = DTYPES[self.precision].itemsize
+        scores = 0 if self._fuses_attention(config) else config.heads * config.context
         block = 12 * config.width + size * (2 * config.width + config.qkv_width + config.up_width + config.hidden_width)
         block += size * scores
         kept = config.layers * 4 * config.width + block if checkpointing else config.layers * block
@@ -142,7 +164,7 @@ class MaxBackend:
         runtime = self._runtime(config, "decode")
         from tenfold.backends.max.decoder import MaxDecoder
 
-        return MaxDecoder(runtime, config, weights, batch, self.precision)
+        return MaxDecoder(runtime, config, weights, batch, self.precision, self._captures(config))
 
     def _runtime(self, config: ModelConfig, work: Work) -> "Runtime":
         self.check(work)

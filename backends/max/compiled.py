@@ -44,6 +44,7 @@ class Build:
     mojo_matmul: bool = False
     entries: tuple[Entry, ...] = ()  # the kernels to time
     users_gemm: str | None = None  # its source
+    vendor_matmul: bool = False  # with `mojo_matmul`: its large products go to BLAS
 
     @property
     def gpu_api(self) -> str | None:
@@ -131,7 +132,7 @@ def _compile(build: Build, path: Path, errors: Connection) -> None:
                 module = kernel_module(build.entries, DTYPES[build.precision], place, package)
             else:
                 programs = programs_for(build.config, build.work, build.precision, build.mojo_attention)
-                module = lower(programs, place, build.mojo_matmul)
+                module = lower(programs, place, build.mojo_matmul, build.vendor_matmul)
             kernels = [packaged(package)] if build.mojo_attention or build.mojo_matmul or build.entries else []
             engine.InferenceSession(devices=[device]).compile(module, custom_extensions=kernels).export_mef(path)
     except UserError as error:

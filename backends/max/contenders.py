@@ -16,7 +16,7 @@ from tenfold.errors import UserError, require
 if TYPE_CHECKING:
     from tenfold.backends.max.runtime import Runtime
 
-USERS = "Mojo, yours"
+USERS, VENDORS = "Mojo, yours", "MAX, vendor's BLAS"
 _MAX_SOURCE_BYTES = 1_000_000
 
 
@@ -36,6 +36,7 @@ def builtin_entries(cases: Sequence[Case], on_gpu: bool, sixteen_bit: bool, maxs
     for case in cases:
         if isinstance(case, Product):
             offered = {"MAX": maxs, "Mojo, tiled": ours, "Mojo, matrix units": ours and on_gpu and sixteen_bit}
+            offered[VENDORS] = maxs and ours and on_gpu
         elif isinstance(case, CausalAttention):
             offered = {
                 "MAX, written out": maxs,

@@ -23,7 +23,7 @@ class _TracedCache:
 
     keys: Tensor
     values: Tensor
-    start: Tensor
+    start: Any = None
 
     def write(self, positions: Tensor, key: Tensor, value: Tensor) -> None:
         self.keys, self.values = write_cache(self.keys, key, self.start), write_cache(self.values, value, self.start)
@@ -33,13 +33,13 @@ class _TracedCache:
 
 
 class _MojoCache(_TracedCache):
-    """The write waits for `attend`, since one kernel does both."""
+    """The write waits for `attend`, since one kernel does both. It reads the position on the device."""
 
     def write(self, positions: Tensor, key: Tensor, value: Tensor) -> None:
-        self.new = key, value
+        self.new = key, value, positions
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
-        return attend_cache(keys, values, query, *self.new, self.start)
+        return attend_cache(keys, values, query, *self.new)
 
 
 @torch.no_grad()
@@ -79,5 +79,5 @@ def decoding_programs(config: ModelConfig, precision: str, fused: bool) -> list[
     ]
     if fused:
         one = [item._replace(shape=tuple(1 if size == "length" else size for size in item.shape)) for item in given]
-        programs.append(program("block_one", block, part.inputs(middle), one, cache))
+        programs.append(program("block_one", block, part.inputs(middle), one, cache[:2]))
     return [*programs, program("logits", logits, part.inputs(last), given[:1])]

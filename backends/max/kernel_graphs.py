@@ -8,10 +8,10 @@ import torch
 from max.graph import DeviceRef, Graph, Module, TensorType, TensorValue, ops
 
 from tenfold.backends.benchmarks import CausalAttention, Product
-from tenfold.backends.max.contenders import USERS, Entry
+from tenfold.backends.max.contenders import USERS, VENDORS, Entry
 from tenfold.backends.max.lowering import KERNELS, add_graph, packaged
 from tenfold.backends.max.operations import mojo_attention
-from tenfold.backends.max.rules import DTYPES, Result, mojo_matmul
+from tenfold.backends.max.rules import DTYPES, Result, mojo_matmul, vendor_matmul
 from tenfold.backends.max.tracing import Input, Program, Sizes, trace
 from tenfold.model.operations import written_out_attention
 
@@ -60,6 +60,8 @@ def _operation(entry: Entry, device: DeviceRef) -> Callable[..., TensorValue]:
             return ops.custom("users_gemm", device, [left, right], [out.type])[0].tensor
         if entry.kernel == "MAX":
             return ops.matmul(left.T if case.transposed[0] else left, right.T if case.transposed[1] else right)
+        if entry.kernel == VENDORS:
+            return vendor_matmul(out, left, right, case.transposed)
         return mojo_matmul(out, left, right, case.transposed, tiled=entry.kernel == "Mojo, tiled")
 
     return product

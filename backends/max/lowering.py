@@ -13,7 +13,16 @@ from mojo.paths import _build_mojo_source_package
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from tenfold.backends.max.rules import DTYPES, MOJO_RULES, RULES, Result, mojo_matmul, ours
+from tenfold.backends.max.rules import (
+    DTYPES,
+    MOJO_RULES,
+    RULES,
+    Result,
+    mojo_column_sums,
+    mojo_matmul,
+    ours,
+    vendor_matmul,
+)
 from tenfold.backends.max.tracing import Program, aten
 from tenfold.errors import UnsupportedError
 
@@ -29,7 +38,10 @@ def packaged(folder: Path) -> Path:
     return _build_mojo_source_package(folder)
 
 
-def lower(programs: Sequence[Program], device: DeviceRef, with_mojo_matmul: bool = False) -> Module:
+def lower(
+    programs: Sequence[Program], device: DeviceRef, with_mojo_matmul: bool = False, vendor: bool = False
+) -> Module:
+    """`with_mojo_matmul` brings our products and, on a GPU, our column sums. `vendor` hands the products to BLAS."""
     missing = {str(node.target) for program in programs for node in program.nodes() if node.target not in RULES}
     if missing:
         raise UnsupportedError(
@@ -38,7 +50,7 @@ def lower(programs: Sequence[Program], device: DeviceRef, with_mojo_matmul: bool
         )
     module = Module()
     for program in programs:
-        add_graph(module, program, device, with_mojo_matmul)
+        add_graph(module, program, device, with_mojo_matmul, vendor)
     return module
 
 
@@ -53,7 +65,9 @@ def _result(program: Program, node: Node, device: DeviceRef) -> Result:
     return Result(shape, DTYPES[value.dtype], DeviceRef.CPU() if node.meta.get("on_host") else device)
 
 
-def add_graph(module: Module, program: Program, device: DeviceRef, with_mojo_matmul: bool) -> None:
+def add_graph(
+    module: Module, program: Program, device: DeviceRef, with_mojo_matmul: bool, vendor: bool = False
+) -> None:
     nodes = program.nodes()
     caches = {cache for node in nodes for cache in node.args[: _CACHE_ARGUMENTS.get(node.target, 0)]}
     kernels = [packaged(KERNELS)] if with_mojo_matmul or any(node.target in MOJO_RULES for node in nodes) else []
@@ -70,7 +84,10 @@ def add_graph(module: Module, program: Program, device: DeviceRef, with_mojo_mat
             out = _result(program, node, device)
             if with_mojo_matmul and node.target is aten.mm.default:
                 (left, first), (right, second) = (_untransposed(side, program) for side in node.args)
-                values[node] = mojo_matmul(out, values[left], values[right], (first, second))
+                multiply = vendor_matmul if vendor else mojo_matmul
+                values[node] = multiply(out, values[left], values[right], (first, second))
+            elif with_mojo_matmul and not device.is_cpu() and _sums_columns(node):
+                values[node] = mojo_column_sums(out, values[_unwidened(node.args[0], program)])
             else:
                 arguments, options = map_arg((node.args, node.kwargs), values.__getitem__)
                 if node.target is aten.where.self:
@@ -106,6 +123,19 @@ def _untransposed(matrix: Any, program: Program) -> tuple[Node, bool]:
         source, transposed = _untransposed(matrix.args[0], program)
         return source, not transposed
     return matrix, False
+
+
+def _sums_columns(node: Any) -> bool:
+    if node.target is not aten.sum.dim_IntList:
+        return False
+    rank = node.args[0].meta["val"].ndim
+    return rank > 1 and sorted(axis % rank for axis in node.args[1] or ()) == list(range(rank - 1))
+
+
+def _unwidened(node: Any, program: Program) -> Node:
+    """Our kernels add in fp32 anyway, and MAX cannot fuse a cast into them."""
+    widens = node.target is aten._to_copy.default and node.meta["val"].dtype == torch.float32
+    return node.args[0] if widens and node not in program.inputs else node
 
 
 def _named(shape: list[Dim]) -> list[Dim]:

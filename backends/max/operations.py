@@ -16,8 +16,8 @@ def write_cache(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
 
 
 @custom_op("tenfold_max::attend_cache", mutates_args=())
-def attend_cache(keys: Tensor, values: Tensor, query: Tensor, key: Tensor, value: Tensor, start: Tensor) -> Tensor:
-    """One token's attention, which also writes its key and value into the cache."""
+def attend_cache(keys: Tensor, values: Tensor, query: Tensor, key: Tensor, value: Tensor, slot: Tensor) -> Tensor:
+    """One token's attention, which also writes its key and value into the cache. `slot` is (1, 1), on the device."""
     raise NotImplementedError(_ONLY_TRACED)
 
 

@@ -1,7 +1,7 @@
 """Compiled programs on a device, and torch's memory as MAX sees it. This needs MAX's runtime, and not its compiler."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -28,6 +28,12 @@ class Runtime:
 
     def __call__(self, name: str, *inputs: Buffer) -> list[Buffer]:
         return self.programs[name].execute(*inputs)
+
+    def capture(self, replays: list[Callable[[], None]], name: str, *inputs: Buffer) -> list[Buffer]:
+        """Records the call as a device graph, whose replay it adds to `replays`. Each replay fills these outputs."""
+        program, key = self.programs[name], len(replays)
+        replays.append(functools.partial(program.replay, key, *inputs))
+        return program.capture(key, *inputs)
 
     def share(self, tensors: Iterable[Tensor]) -> list[Buffer]:
         """The same memory, with no copy."""

@@ -30,6 +30,11 @@ def runs_mojo_kernels(target: str) -> bool:
     return int(target[3:].rstrip("a")) >= 80 if target.startswith("sm_") else target.startswith(("cpu", "gfx120"))
 
 
+def runs_mojo_attention(target: str, precision: str, head_dim: int) -> bool:
+    on_matrix_units = precision in ("bf16", "fp16") and head_dim <= WIDEST_GPU_HEAD
+    return runs_mojo_kernels(target) and (target.startswith("cpu") or on_matrix_units)
+
+
 def require_mojo_kernels(target: str) -> None:
     if not runs_mojo_kernels(target):
         raise UnsupportedError(
@@ -40,7 +45,7 @@ def require_mojo_kernels(target: str) -> None:
 
 def require_mojo_attention(target: str, precision: str, head_dim: int) -> None:
     require_mojo_kernels(target)
-    if not target.startswith("cpu") and (precision not in ("bf16", "fp16") or head_dim > WIDEST_GPU_HEAD):
+    if not runs_mojo_attention(target, precision, head_dim):
         raise UnsupportedError(
             f"On a GPU, the Mojo attention takes 16-bit heads of at most {WIDEST_GPU_HEAD} channels. "
             "Use precision=bf16, or unset backend.attention."

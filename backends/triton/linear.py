@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import Twin
+from tenfold.backends.triton.kernels.fp8 import Twin, replaces, transposed
 from tenfold.backends.triton.products import Products
 
 
 @dataclass
 class Fp8Side:
-    """For a layer's forward product and its input's gradient in FP8. The weight's gradient stays 16-bit."""
+    """For a layer's products in FP8: forward with an `input`, the input's gradient with a `gradient`, and the weight's
+    gradient with both.
+    """
 
     weight: Twin
     transposed: Tensor
@@ -40,28 +42,35 @@ class Linear:
         return _Product.apply(x, self, self.input_twin())
 
 
-def _fp8_product(x: Twin, weight: Tensor | None, side: Fp8Side, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    assert weight is not None
-    return torch._scaled_mm(x.take().flatten(0, -2), weight.T, x.scale, side.weight.scale, bias, out_dtype=dtype)
-
-
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Linear, twin: Twin | None) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.layer = layer
+        ctx.layer, ctx.shape, kept = layer, x.shape, x.reshape(-1, x.size(-1))
         if layer.fp8 and twin:
-            out = _fp8_product(twin, layer.fp8.weight.values, layer.fp8, layer.cast_bias, x.dtype)
+            values, weight = twin.take().flatten(0, -2), layer.fp8.weight
+            assert weight.values is not None
+            scales = twin.scale, weight.scale
+            out = torch._scaled_mm(
+                values, weight.values.T, *scales, layer.cast_bias, out_dtype=x.dtype, use_fast_accum=x.is_cuda
+            )
+            kept = transposed(values) if replaces(twin, x) else kept
         else:
-            out = layer.multiply(x.reshape(-1, x.size(-1)), layer.weight.T, layer.cast_bias)
+            out = layer.multiply(kept, layer.weight.T, layer.cast_bias)
+        ctx.save_for_backward(kept)
         return out.unflatten(0, x.shape[:-1])
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
-        (x,), layer, d_out = ctx.saved_tensors, ctx.layer, d_out.flatten(0, -2)
+        (kept,), layer, d_out = ctx.saved_tensors, ctx.layer, d_out.flatten(0, -2)
         if twin := layer.gradient_twin():
-            d_x = _fp8_product(twin, layer.fp8.transposed, layer.fp8, None, x.dtype)
+            values, side = twin.take().flatten(0, -2), layer.fp8
+            d_x = torch._scaled_mm(values, side.transposed.T, twin.scale, side.weight.scale, out_dtype=d_out.dtype)
         else:
             d_x = layer.multiply(d_out, layer.weight)
-        layer.multiply(d_out.T, x.flatten(0, -2), add_to=layer.sums)
-        return d_x.view(x.shape), None, None
+        if replaces(twin, d_out):
+            layer.sums += torch._scaled_mm(
+                transposed(values), kept.T, twin.scale, side.input.scale, out_dtype=d_out.dtype
+            )
+        else:
+            layer.multiply(d_out.T, kept, add_to=layer.sums)
+        return d_x.view(ctx.shape), None, None

@@ -44,13 +44,13 @@ def lower(
 
     for block in model.blocks:
         attention, mlp = block.attention, block.mlp
-        # Attention's own kernels write no FP8, so what comes out of them stays 16-bit.
-        qkv, out = linear(attention.qkv, True, False), linear(attention.out, False, True)
+        # Attention's own kernels write no FP8, so the products that read its output stay 16-bit.
+        qkv, out = linear(attention.qkv, True, True), linear(attention.out, False, True)
         up, down = linear(mlp.up, True, True), linear(mlp.down, True, True)
         qkv.cast_bias = None if qkv.bias is None else casts[names[qkv.bias]]
         block.attention_norm.forward = partial(normalize, norm_of(block.attention_norm), qkv)
         block.mlp_norm.forward = partial(normalize, norm_of(block.mlp_norm), up)
-        attention.qkv.forward, attention.mix = qkv, partial(_mix, attention, attend)
+        attention.qkv.forward, attention.mix = qkv, partial(_mix, attention, attend, qkv.gradient_twin())
         mlp.up.forward, mlp.activation = up, partial(_activate, up, config.mlp, down.input_twin)
         attention.out.forward, mlp.down.forward = partial(_branch, out), partial(_branch, down)
     head = Linear(multiply, casts[head_name(config)], head_sums)
@@ -60,8 +60,10 @@ def lower(
     return model
 
 
-def _mix(attention: Attention, attend: Attend, qkv: Tensor, _: Tensor, rotary: Rotary | None, cache: None) -> Tensor:
-    query, key, value = (part.transpose(1, 2) for part in Heads.apply(qkv, attention, rotary))
+def _mix(
+    attention: Attention, attend: Attend, twin: Twin | None, qkv: Tensor, _: Tensor, rotary: Rotary | None, cache: None
+) -> Tensor:
+    query, key, value = (part.transpose(1, 2) for part in Heads.apply(qkv, attention, rotary, twin))
     return attend(query, key, value, None).transpose(1, 2).flatten(2)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tenfold.backends.triton.kernels.activation import activate, activate_backward
-from tenfold.backends.triton.kernels.fp8 import Twin
+from tenfold.backends.triton.kernels.fp8 import Twin, outputs
 from tenfold.backends.triton.kernels.heads import Shaping, shape_heads, shape_heads_backward
 from tenfold.backends.triton.kernels.loss import cross_entropy
 from tenfold.backends.triton.kernels.norm import Norm, add_norm, add_norm_backward
@@ -95,23 +95,28 @@ class Heads(torch.autograd.Function):
     """From the packed projection to query, key and value, each (rows, time, heads, head_dim)."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, attention: Attention, rotary: Rotary | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, qkv: Tensor, attention: Attention, rotary: Rotary | None, twin: Twin | None = None
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(qkv)
+        ctx.twin = twin
         ctx.attention, ctx.shapings = attention, [*shapings(attention, rotary), Shaping()]
         return tuple(map(shape_heads, _parts(qkv, attention), ctx.shapings))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         (qkv,), attention = ctx.saved_tensors, ctx.attention
         packed, bias_sums = torch.empty_like(qkv), _sums(attention.qkv.bias)
         biases = [None] * 3 if bias_sums is None else bias_sums.split(attention.split)
-        parts = zip(gradients, _parts(qkv, attention), ctx.shapings, _parts(packed, attention), biases, strict=True)
-        for gradient, x, shaping, d_x, d_bias in parts:
-            shape_heads_backward(gradient, x, shaping, d_x, _sums(shaping.gain), d_bias)
-        return packed, None, None
+        *written, state = outputs(packed, ctx.twin)
+        d_xs, twins = ([None] * 3 if tensor is None else _parts(tensor, attention) for tensor in written)
+        parts = zip(gradients, _parts(qkv, attention), ctx.shapings, d_xs, twins, biases, strict=True)
+        for gradient, x, shaping, d_x, twin, d_bias in parts:
+            shape_heads_backward(gradient, x, shaping, d_x, _sums(shaping.gain), d_bias, (twin, state))
+        return packed, None, None, None
 
 
-def _parts(packed: Tensor, attention: Attention) -> list[Tensor]:
+def _parts(packed: Tensor, attention: Attention) -> list[Any]:
     return [part.unflatten(-1, (-1, attention.head_dim)) for part in packed.split(attention.split, dim=-1)]
 
 

@@ -40,6 +40,8 @@ class Scales:
     def side(self, weight: Tensor, with_input: bool, with_gradient: bool) -> Fp8Side:
         values, gradients = self.formats
         twins = self._twin(values) if with_input else None, self._twin(gradients) if with_gradient else None
+        for twin in filter(None, twins):
+            twin.serves_all = with_input and with_gradient
         side = Fp8Side(self._twin(values), weight.new_empty(weight.shape[::-1], dtype=values), *twins)
         side.weight.values = torch.empty_like(weight, dtype=values)
         cast_both_ways(weight, side.weight, side.transposed)

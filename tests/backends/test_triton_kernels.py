@@ -104,9 +104,10 @@ def launches(config, precision, formats, amd, monkeypatch):
         if name.startswith("tenfold.backends.triton.kernels."):
             monkeypatch.setattr(module, "is_interpreted", lambda tensor: False, raising=False)
             monkeypatch.setattr(module, "amd_card", lambda: amd, raising=False)
+            monkeypatch.setattr(module, "overlaps_launches", lambda: not amd, raising=False)
     monkeypatch.setattr(scaling, "fp8_formats", lambda device: formats)
     monkeypatch.setattr(
-        torch, "_scaled_mm", lambda a, b, *_, out_dtype: torch.zeros(len(a), b.size(1), dtype=out_dtype)
+        torch, "_scaled_mm", lambda a, b, *_, out_dtype, **__: torch.zeros(len(a), b.size(1), dtype=out_dtype)
     )
     backend, tokens = create_backend("triton", open_device("cpu"), precision, matmul="triton"), torch.ones(1, 16).long()
     backend.base = "bf16" if precision == "fp8" else precision
@@ -120,7 +121,7 @@ def compile_for(target, kernel, given, named):
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
-    options = {name: named[name] for name in ("num_warps", "num_stages") if name in named}
+    options = {name: named[name] for name in ("num_warps", "num_stages", "launch_pdl") if name in named}
     values = dict(zip(kernel.arg_names, given, strict=False))
     constants = {name: value for name, value in named.items() if name not in options}
     constants |= {name: value for name, value in values.items() if value is None or (type(value), value) == (int, 1)}

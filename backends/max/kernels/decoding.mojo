@@ -68,7 +68,12 @@ def attend_cache[dtype: DType](given: Arguments, key_heads: Int):
     """`given` is as for the GPU's `AttendCache`, and `key_heads` counts those of all rows."""
     var results, all_keys, all_values = at[dtype](Int(given[0])), at[dtype](Int(given[1])), at[dtype](Int(given[2]))
     var queries, new_keys, new_values = at[dtype](Int(given[3])), at[dtype](Int(given[4])), at[dtype](Int(given[5]))
-    var slots, dim, group, filled = Int(given[6]), Int(given[7]), Int(given[8]), Int(given[9]) + 1
+    var slots, dim, group, filled = (
+        Int(given[6]),
+        Int(given[7]),
+        Int(given[8]),
+        Int(at[DType.int64](Int(given[9]))[]) + 1,
+    )
 
     def work(task: Int) {imm}:
         var own_keys = all_keys.unsafe_offset(task * slots * dim)

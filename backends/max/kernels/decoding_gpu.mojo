@@ -3,11 +3,11 @@
 Both are bound by memory, so each reads its matrix once and copies nothing. They add in fp32. A head has at most 128 channels.
 """
 
-from std.math import exp, sqrt
+from std.math import ceildiv, exp, sqrt
 from std.sys import size_of
 
 from .fragments import Matrix
-from .gpu import THREADS, Arguments, Kernel, Shared, Thread
+from .gpu import THREADS, Arguments, Global, Kernel, Launcher, Shared, Thread, arguments
 
 
 @always_inline
@@ -50,6 +50,10 @@ struct Matvec[dtype: DType](Kernel):
                 Matrix[Self.dtype](Int(given[0]), batch, outputs, outputs).at(item, row)[] = sum.cast[Self.dtype]()
 
 
+def matvec_on_gpu[L: Launcher, //, dtype: DType](gpu: L, c: Int, a: Int, b: Int, m: Int, n: Int, depth: Int) raises:
+    gpu.launch[Matvec[dtype]](ceildiv(n, THREADS // 32), arguments(c, a, b, m, n, depth))
+
+
 struct AttendCache[dtype: DType](Kernel):
     """A block for each key head. Its threads score a slot each, and then sum a channel each."""
 
@@ -58,8 +62,9 @@ struct AttendCache[dtype: DType](Kernel):
     @staticmethod
     @always_inline
     def run[T: Thread](thread: T, shared: Shared[DType.uint8], given: Arguments):
-        """Arguments: output, keys, values, query, key, value, slots, head_dim, heads to a key, and the new slot."""
-        var slots, dim, group, filled = Int(given[6]), Int(given[7]), Int(given[8]), Int(given[9]) + 1
+        """Arguments: output, keys, values, query, key, value, slots, head_dim, heads to a key, the new slot's address."""
+        var slots, dim, group = Int(given[6]), Int(given[7]), Int(given[8])
+        var filled = Int(Global[DType.int64](unsafe_from_address=Int(given[9]))[]) + 1
 
         @always_inline
         def part(tensor: Int, rows: Int) {imm} -> Matrix[Self.dtype]:
@@ -83,11 +88,15 @@ struct AttendCache[dtype: DType](Kernel):
                 warp_tops[unsafe_offset=i // 32] = warp_reduce[True](thread, score)
                 thread.barrier()
                 var new_top = max(top, warp_tops.unsafe_load[width=4]().reduce_max())
-                weights[unsafe_offset=i] = exp(score - new_top)
+                weights[unsafe_offset=i] = exp(score - new_top) if first + i < filled else 0
                 thread.barrier()
                 total, result, top = total * exp(top - new_top), result * exp(top - new_top), new_top
-                for slot in range(min(THREADS, filled - first)):
-                    total += weights[unsafe_offset=slot]
-                    result += weights[unsafe_offset=slot] * values.get(first + slot, i).cast[DType.float32]()
+                for slot in range(0, min(THREADS, filled - first), 32):
+                    var seen = SIMD[Self.dtype, 32](0)
+                    comptime for j in range(32):  # all the loads start before the first is needed
+                        seen[j] = values.at(min(first + slot + j, filled - 1), min(i, dim - 1))[]
+                    var shares = weights.unsafe_load[width=32](slot)
+                    total += shares.reduce_add()
+                    result += (shares * seen.cast[DType.float32]()).reduce_add()
             if i < dim:
                 part(0, group).at(head, i)[] = (result / total).cast[Self.dtype]()

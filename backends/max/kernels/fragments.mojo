@@ -81,6 +81,17 @@ struct Matrix[dtype: DType](ImplicitlyCopyable):
         return (self.stride | self.columns) % 8 == 0 and self.address % 16 == 0
 
     @always_inline
+    def eight(self, row: Int, column: Int) -> SIMD[Self.dtype, 8]:
+        """`column` is a multiple of eight."""
+        var values = SIMD[Self.dtype, 8](0)
+        if not self.is_aligned():
+            comptime for i in range(8):
+                values[i] = self.get(row, column + i)
+        elif row < self.rows and column < self.columns:
+            values = self.at(row, column).unsafe_load[width=8, alignment=16]()
+        return values
+
+    @always_inline
     def store[T: Thread](self, thread: T, top: Int, left: Int, sums: Sums):
         var values = sums.cast[Self.dtype]()
         comptime for i in range(0, 8, 2):
@@ -112,18 +123,9 @@ struct Tile[dtype: DType, rows: Int, columns: Int]:
 
     @always_inline
     def fetch[T: Thread](mut self, thread: T, source: Matrix[Self.dtype], top: Int, left: Int):
-        var whole = source.is_aligned()
         comptime for chunk in range(Self.chunks):
             var first = 8 * (chunk * THREADS + thread.index())
-            var row = top + first // Self.columns
-            var column = left + first % Self.columns
-            var values = SIMD[Self.dtype, 8](0)
-            if not whole:
-                comptime for i in range(8):
-                    values[i] = source.get(row, column + i)
-            elif row < source.rows and column < source.columns:
-                values = source.at(row, column).unsafe_load[width=8, alignment=16]()
-            self.next[chunk] = values
+            self.next[chunk] = source.eight(top + first // Self.columns, left + first % Self.columns)
 
     @always_inline
     def show[T: Thread](self, thread: T):

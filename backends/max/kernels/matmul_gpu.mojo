@@ -7,7 +7,7 @@ values, and needs NVIDIA's sm_80 or later or AMD's RDNA4. Both add in fp32, and 
 from std.math import ceildiv
 from std.sys import size_of
 
-from .decoding_gpu import Matvec
+from .decoding_gpu import matvec_on_gpu
 from .fragments import Matrix, Tile, multiply_add
 from .gpu import THREADS, Arguments, Kernel, Launcher, Shared, Sums, Thread, arguments
 from .tiles import MATVEC_ROWS
@@ -127,7 +127,7 @@ def multiply_on_gpu[
     var given = arguments(c, a, b, m, n, depth)
     comptime if right_transposed and not (left_transposed or tiled):
         if m <= MATVEC_ROWS:
-            return gpu.launch[Matvec[dtype]](ceildiv(n, THREADS // 32), given)
+            return matvec_on_gpu[dtype](gpu, c, a, b, m, n, depth)
     comptime if tiled or size_of[dtype]() > 2:
         comptime K = Tiled[dtype, left_transposed, right_transposed]
         gpu.launch[K](ceildiv(m, K.SIDE) * ceildiv(n, K.SIDE), given)

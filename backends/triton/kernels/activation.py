@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import Twin, store_twin, twin_arguments
-from tenfold.backends.triton.kernels.launch import Value, is_interpreted, launch, tile_rows
+from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store
+from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows
 
 _COLUMNS = 256
+_FORWARD, _BACKWARD = Tiling(2048), Tiling(1024, 4, 16)
 
 
 @triton.jit
@@ -19,8 +20,8 @@ def curve(x: Value, KIND: tl.constexpr) -> tuple[Value, Value]:
     if KIND == "relu2":
         positive = tl.where(x < 0, 0.0, x)
         return positive * positive, 2 * positive
-    if KIND == "gelu":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        gate = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    if KIND == "gelu":  # (1 + tanh(u)) / 2 is the sigmoid of 2u, here with the exponent in base two
+        gate = tl.fdiv(1.0, 1 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
         return x * gate, gate + x * gate * (1 - gate) * (1.5957691216057308 + 0.21406444881780073 * x * x)
     gate = tl.sigmoid(x)
     return x * gate, gate + x * gate * (1 - gate)
@@ -45,8 +46,7 @@ def _activation_forward(
     values, _ = curve(_biased(x, bias, row * stride, column, mask, column < width), KIND)
     if KIND == "swiglu":
         values *= _biased(x, bias, row * stride, column + width, mask, column < width)
-    tl.store(out + row * width + column, values, mask=mask)
-    store_twin(twin, state, row * width + column, values, mask)
+    note_largest(state, store(out, twin, state, row * width + column, values, mask))
 
 
 @triton.jit
@@ -58,20 +58,20 @@ def _activation_backward(
     column = channel[None, :]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     value_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    largest = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(TILES):
         row = ((tl.program_id(0).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
         offsets, mask = row * stride + column, (row < rows) & (column < width)
         gradient = tl.load(d_out + row * width + column, mask=mask, other=0.0).to(tl.float32)
         gate, slope = curve(_biased(x, bias, row * stride, column, mask, column < width), KIND)
         if KIND == "swiglu":
-            tl.store(d_x + offsets + width, gradient * gate, mask=mask)
-            store_twin(twin, state, offsets + width, gradient * gate, mask)
+            largest = tl.maximum(largest, store(d_x, twin, state, offsets + width, gradient * gate, mask))
             value_sums += gradient * gate
             gradient *= _biased(x, bias, row * stride, column + width, mask, column < width)
         gradient *= slope
-        tl.store(d_x + offsets, gradient, mask=mask)
-        store_twin(twin, state, offsets, gradient, mask)
+        largest = tl.maximum(largest, store(d_x, twin, state, offsets, gradient, mask))
         sums += gradient
+    note_largest(state, largest)
     if d_bias is not None:
         tl.atomic_add(d_bias + channel, tl.sum(sums, 0), mask=channel < width, sem="relaxed")
         if KIND == "swiglu":
@@ -80,10 +80,10 @@ def _activation_backward(
 
 def activate(x: Tensor, bias: Tensor | None, kind: str, twin: Twin | None = None) -> Tensor:
     out = x.new_empty(*x.shape[:-1], x.size(-1) // (2 if kind == "swiglu" else 1))
-    rows, width, tile = x.numel() // x.size(-1), out.size(-1), tile_rows(x, _COLUMNS, 2048)
+    rows, width, tile = x.numel() // x.size(-1), out.size(-1), tile_rows(x, _COLUMNS, _FORWARD.values)
     grid = triton.cdiv(rows, tile), triton.cdiv(width, _COLUMNS)
-    tensors = x, bias, out, *twin_arguments(twin, out)
-    launch(_activation_forward, grid, *tensors, rows, width, x.size(-1), KIND=kind, ROWS=tile, COLUMNS=_COLUMNS)
+    tiling = {"KIND": kind, "ROWS": tile, "COLUMNS": _COLUMNS, "num_warps": _FORWARD.warps}
+    launch(_activation_forward, grid, x, bias, *outputs(out, twin), rows, width, x.size(-1), **tiling)
     return out
 
 
@@ -92,19 +92,8 @@ def activate_backward(
 ) -> Tensor:
     """The bias's gradient is added to `d_bias`."""
     d_x, rows, width = x.new_empty(x.shape), x.numel() // x.size(-1), d_out.size(-1)
-    tile, tiles = tile_rows(x, _COLUMNS, 1024), 2 if is_interpreted(x) else 16
+    tile, tiles = tile_rows(x, _COLUMNS, _BACKWARD.values), 2 if is_interpreted(x) else _BACKWARD.tiles
     grid = triton.cdiv(rows, tile * tiles), triton.cdiv(width, _COLUMNS)
-    tensors = d_out, x, bias, d_x, *twin_arguments(twin, d_x), d_bias
-    launch(
-        _activation_backward,
-        grid,
-        *tensors,
-        rows,
-        width,
-        x.size(-1),
-        KIND=kind,
-        ROWS=tile,
-        COLUMNS=_COLUMNS,
-        TILES=tiles,
-    )
+    tiling = {"KIND": kind, "ROWS": tile, "COLUMNS": _COLUMNS, "TILES": tiles, "num_warps": _BACKWARD.warps}
+    launch(_activation_backward, grid, d_out, x, bias, *outputs(d_x, twin), d_bias, rows, width, x.size(-1), **tiling)
     return d_x

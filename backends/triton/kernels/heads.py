@@ -10,7 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.launch import Value, is_interpreted, launch, tile_rows
+from tenfold.backends.triton.kernels.fp8 import note_largest, store
+from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows
+
+_BACKWARD = Tiling(1024, 4, 8)
 
 
 class Shaping(NamedTuple):
@@ -66,22 +69,24 @@ def _heads_forward(
 
 @triton.jit
 def _heads_backward(
-    d_out: Value, x: Value, gain: Value, cos: Value, sin: Value, d_x: Value, d_gain: Value, d_bias: Value,
-    tokens: Value, time: Value, stride: Value, row_stride: Value, time_stride: Value, head_stride: Value, eps: Value,
-    DIM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, TILES: tl.constexpr,
+    d_out: Value, x: Value, gain: Value, cos: Value, sin: Value, d_x: Value, twin: Value, state: Value, d_gain: Value,
+    d_bias: Value, tokens: Value, time: Value, stride: Value, row_stride: Value, time_stride: Value, head_stride: Value,
+    eps: Value, DIM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     head, channels = tl.program_id(1).to(tl.int64), tl.arange(0, CHANNELS)
     channel = channels[None, :]
     gain_sums = tl.zeros((TOKENS, CHANNELS), tl.float32)
     bias_sums = tl.zeros((TOKENS, CHANNELS), tl.float32)
+    largest = tl.zeros((TOKENS, CHANNELS), tl.float32)
     for tile in range(TILES):
-        token = ((tl.program_id(0).to(tl.int64) * TILES + tile) * TOKENS + tl.arange(0, TOKENS))[:, None]
-        offsets, mask = token * stride + head * DIM + channel, (token < tokens) & (channel < DIM)
-        source = d_out + token // time * row_stride + token % time * time_stride + head * head_stride
+        token = ((tl.program_id(0) * TILES + tile) * TOKENS + tl.arange(0, TOKENS))[:, None]  # 64-bit division is slow
+        row, position = (token // time).to(tl.int64), (token % time).to(tl.int64)
+        offsets, mask = token.to(tl.int64) * stride + head * DIM + channel, (token < tokens) & (channel < DIM)
+        source = d_out + row * row_stride + position * time_stride + head * head_stride
         gradient = tl.load(source + channel, mask=mask, other=0.0).to(tl.float32)
         if cos is not None:
             partner = tl.load(source + (channel + DIM // 2) % DIM, mask=mask, other=0.0).to(tl.float32)
-            gradient = _turned(gradient, partner, cos, sin, token % time, channel, DIM, mask, -1.0)
+            gradient = _turned(gradient, partner, cos, sin, position, channel, DIM, mask, -1.0)
         if gain is not None:
             values = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
             inverse = (1 / tl.sqrt(tl.sum(values * values, 1) / DIM + eps))[:, None]
@@ -89,8 +94,9 @@ def _heads_backward(
             gain_sums += gradient * unit
             gradient *= tl.load(gain + channel, mask=channel < DIM, other=0.0)
             gradient = (gradient - unit * (tl.sum(gradient * unit, 1) / DIM)[:, None]) * inverse
-        tl.store(d_x + offsets, gradient, mask=mask)
+        largest = tl.maximum(largest, store(d_x, twin, state, offsets, gradient, mask))
         bias_sums += gradient
+    note_largest(state, largest)
     if gain is not None:
         tl.atomic_add(d_gain + channels, tl.sum(gain_sums, 0), mask=channels < DIM, sem="relaxed")
     if d_bias is not None:
@@ -109,14 +115,19 @@ def shape_heads(x: Tensor, shaping: Shaping) -> Tensor:
 
 
 def shape_heads_backward(
-    d_out: Tensor, x: Tensor, shaping: Shaping, d_x: Tensor, d_gain: Tensor | None, d_bias: Tensor | None
+    d_out: Tensor,
+    x: Tensor,
+    shaping: Shaping,
+    d_x: Tensor | None,
+    d_gain: Tensor | None,
+    d_bias: Tensor | None,
+    twin: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
-    """Fills `d_x`, a view that lies as `x` does, and adds to `d_gain` and `d_bias`."""
+    """Fills `d_x` and the twin's values, which are views that lie as `x` does, and adds to `d_gain` and `d_bias`."""
     d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()
-    (rows, time, heads, dim), tile, tiles = x.shape, tile_rows(x, x.size(-1), 1024), 1 if is_interpreted(x) else 8
-    tensors = d_out, x, shaping.gain, shaping.cos, shaping.sin, d_x, d_gain, d_bias
+    (rows, time, heads, dim), tile = x.shape, tile_rows(x, x.size(-1), _BACKWARD.values)
+    tiles = 1 if is_interpreted(x) else _BACKWARD.tiles
+    tensors = d_out, x, shaping.gain, shaping.cos, shaping.sin, d_x, *twin, d_gain, d_bias
     sizes = rows * time, time, x.stride(1), *d_out.stride()[:3], shaping.eps
-    grid = triton.cdiv(rows * time, tile * tiles), heads
-    launch(
-        _heads_backward, grid, *tensors, *sizes, DIM=dim, TOKENS=tile, CHANNELS=triton.next_power_of_2(dim), TILES=tiles
-    )
+    tiling = {"TOKENS": tile, "CHANNELS": triton.next_power_of_2(dim), "TILES": tiles, "num_warps": _BACKWARD.warps}
+    launch(_heads_backward, (triton.cdiv(rows * time, tile * tiles), heads), *tensors, *sizes, DIM=dim, **tiling)

@@ -1,7 +1,7 @@
 """Starting a kernel: compiled on a GPU, and in Triton's interpreter on a CPU."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,6 +10,12 @@ from torch import Tensor
 
 Value = tl.tensor  # inside a kernel: a pointer, a number or a tile; or None for a tensor that is left out
 WARP_VALUES = 1024  # 32 to a thread, which leaves registers for a few tiles at once
+
+
+class Tiling(NamedTuple):
+    values: int  # in a tile
+    warps: int = 4
+    tiles: int = 1  # that a block goes through in turn
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -29,6 +35,12 @@ def is_interpreted(tensor: Tensor) -> bool:
 def amd_card() -> str:
     """Its architecture, or nothing. AMD's cards have fewer registers and less shared memory, so tiles are smaller."""
     return torch.cuda.get_device_properties().gcnArchName if torch.version.hip and torch.cuda.is_available() else ""
+
+
+@functools.cache
+def overlaps_launches() -> bool:
+    """From Hopper on, NVIDIA can start a kernel while the one before it still runs."""
+    return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0)
 
 
 def tile_rows(like: Tensor, columns: int, values: int) -> int:

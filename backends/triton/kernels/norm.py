@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import Twin, store_twin, twin_arguments
-from tenfold.backends.triton.kernels.launch import Value, is_interpreted, launch, tile_rows, warps_for
+from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store
+from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows, warps_for
 
 MAX_WIDTH = 16_384
+_FORWARD, _BACKWARD = Tiling(2048), Tiling(1024, 4, 16)
 
 
 class Norm(NamedTuple):
@@ -51,8 +52,7 @@ def _norm_forward(
     values *= tl.load(gain + column, mask=column < width, other=0.0)
     if bias is not None:
         values += tl.load(bias + column, mask=column < width, other=0.0)
-    tl.store(out + offsets, values, mask=mask)
-    store_twin(twin, state, offsets, values, mask)
+    note_largest(state, store(out, twin, state, offsets, values, mask))
 
 
 @triton.jit
@@ -67,11 +67,15 @@ def _norm_backward(
     gain_sums = tl.zeros((ROWS, WIDTH), tl.float32)
     bias_sums = tl.zeros((ROWS, WIDTH), tl.float32)
     branch_sums = tl.zeros((ROWS, WIDTH), tl.float32)
+    largest = tl.zeros((ROWS, WIDTH), tl.float32)
     for tile in range(TILES):
         row = ((tl.program_id(0).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
         offsets, mask = row * width + column, (row < rows) & (column < width)
-        unit, inverse = normalized(tl.load(total + offsets, mask=mask, other=0.0), mask, width, eps, CENTRED)
+        # Every load starts before the first sum, which stalls the block.
         gradient = tl.load(d_out + offsets, mask=mask, other=0.0).to(tl.float32)
+        if d_total is not None:
+            passed_on = tl.load(d_total + offsets, mask=mask, other=0.0)
+        unit, inverse = normalized(tl.load(total + offsets, mask=mask, other=0.0), mask, width, eps, CENTRED)
         gain_sums += gradient * unit
         bias_sums += gradient
         gradient *= gains
@@ -80,12 +84,11 @@ def _norm_backward(
             along += (tl.sum(gradient, 1) / width)[:, None]
         gradient = (gradient - along) * inverse
         if d_total is not None:
-            gradient += tl.load(d_total + offsets, mask=mask, other=0.0)
+            gradient += passed_on
         branch_sums += gradient
         tl.store(d_x + offsets, gradient, mask=mask)
-        if d_branch is not None:
-            tl.store(d_branch + offsets, gradient, mask=mask)
-        store_twin(twin, state, offsets, gradient, mask)
+        largest = tl.maximum(largest, store(d_branch, twin, state, offsets, gradient, mask))
+    note_largest(state, largest)
     tl.atomic_add(d_gain + channel, tl.sum(gain_sums, 0), mask=channel < width, sem="relaxed")
     if d_bias is not None:
         tl.atomic_add(d_bias + channel, tl.sum(bias_sums, 0), mask=channel < width, sem="relaxed")
@@ -93,9 +96,10 @@ def _norm_backward(
         tl.atomic_add(d_branch_bias + channel, tl.sum(branch_sums, 0), mask=channel < width, sem="relaxed")
 
 
-def _tiling(x: Tensor, norm: Norm, values: int) -> dict[str, int]:
-    width, rows = triton.next_power_of_2(x.size(-1)), tile_rows(x, x.size(-1), values)
-    return {"CENTRED": norm.centred, "ROWS": rows, "WIDTH": width, "num_warps": warps_for(2 * rows * width)}
+def _tiling(x: Tensor, norm: Norm, tiling: Tiling) -> dict[str, int]:
+    width, rows = triton.next_power_of_2(x.size(-1)), tile_rows(x, x.size(-1), tiling.values)
+    warps = tiling.warps if width <= tiling.values else warps_for(2 * width)
+    return {"CENTRED": norm.centred, "ROWS": rows, "WIDTH": width, "num_warps": warps}
 
 
 def add_norm(
@@ -108,8 +112,8 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     """The sum of all three in fp32, and its norm in `dtype`."""
     total, out = x if branch is None else torch.empty_like(x), torch.empty_like(x, dtype=dtype)
-    rows, tiling = x.numel() // x.size(-1), _tiling(x, norm, 2048)
-    tensors = x, branch, branch_bias, total, norm.gain, norm.bias, out, *twin_arguments(twin, out)
+    rows, tiling = x.numel() // x.size(-1), _tiling(x, norm, _FORWARD)
+    tensors = x, branch, branch_bias, total, norm.gain, norm.bias, *outputs(out, twin)
     launch(_norm_forward, (triton.cdiv(rows, tiling["ROWS"]),), *tensors, rows, x.size(-1), norm.eps, **tiling)
     return total, out
 
@@ -127,10 +131,10 @@ def add_norm_backward(
     d_x, d_branch = torch.empty_like(total), torch.empty_like(d_out) if with_branch else None
     rows, tiling, tiles = (
         total.numel() // total.size(-1),
-        _tiling(total, norm, 1024),
-        2 if is_interpreted(total) else 16,
+        _tiling(total, norm, _BACKWARD),
+        2 if is_interpreted(total) else _BACKWARD.tiles,
     )
-    tensors = d_out, d_total, total, norm.gain, d_x, d_branch, *twin_arguments(twin, d_out), *sums
+    tensors = d_out, d_total, total, norm.gain, d_x, *outputs(d_branch, twin), *sums
     grid = (triton.cdiv(rows, tiles * tiling["ROWS"]),)
     launch(_norm_backward, grid, *tensors, rows, total.size(-1), norm.eps, TILES=tiles, **tiling)
     return d_x, d_branch

@@ -9,8 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.launch import Value, launch, tile_rows
+from tenfold.backends.triton.kernels.launch import Tiling, Value, launch, tile_rows
 from tenfold.backends.update import OptimizerConfig
+
+_TILING = Tiling(1024)
 
 
 @triton.jit
@@ -28,9 +30,8 @@ def _adamw(
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = index < count
     divisor = tl.load(controls + 1)
-    clipped = tl.load(gradient + index, mask=mask, other=0.0) / divisor
-    tl.store(gradient + index, 0.0, mask=mask)
     if divisor > 0:
+        clipped = tl.load(gradient + index, mask=mask, other=0.0) / divisor
         means = tl.load(mean + index, mask=mask, other=0.0)
         squares = tl.load(square + index, mask=mask, other=0.0)
         weights = tl.load(weight + index, mask=mask, other=0.0)
@@ -43,6 +44,8 @@ def _adamw(
         tl.store(weight + index, weights, mask=mask)
         if copy is not None:
             tl.store(copy + index, weights, mask=mask)
+    tl.debug_barrier()  # the threads that clear a value need not be those that read it
+    tl.store(gradient + index, 0.0, mask=mask)
 
 
 def summed_squares(gradient: Tensor) -> Tensor:
@@ -59,6 +62,16 @@ def adamw_step(
 
     `controls` is the rate, the gradient's divisor (0 only clears the gradient), and both moments' corrections.
     """
-    count, block = state[0].numel(), tile_rows(state[0], 1, 1024)
+    count, block = state[0].numel(), tile_rows(state[0], 1, _TILING.values)
     settings = decay, config.eps, 1 - config.beta1, 1 - config.beta2
-    launch(_adamw, (triton.cdiv(count, block),), *state, copy, controls, count, *settings, BLOCK=block)
+    launch(
+        _adamw,
+        (triton.cdiv(count, block),),
+        *state,
+        copy,
+        controls,
+        count,
+        *settings,
+        BLOCK=block,
+        num_warps=_TILING.warps,
+    )

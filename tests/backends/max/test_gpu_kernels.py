@@ -13,7 +13,7 @@ from support import ROOT, needs_max
 from tenfold.model.operations import written_out_attention
 
 pytestmark = [needs_max, pytest.mark.slow]
-FORWARD, BACKWARD, MATRIX_UNITS, TILED, ATTEND_CACHE = 0, 1, 2, 5, 8
+FORWARD, BACKWARD, MATRIX_UNITS, TILED, ATTEND_CACHE, COLUMN_SUMS = 0, 1, 2, 5, 8, 9
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +97,14 @@ def test_one_token_attends_to_what_is_filled_and_writes_the_cache(launch, dim, s
         part[:, :, slot:] = torch.nan
     filled = [torch.cat([old[:, :, :slot], added], 2).double() for old, added in zip(cache, new, strict=True)]
     query, output = memory.random(2, 6, 1, dim), memory.empty(2, 6, 1, dim)
-    launch(ATTEND_CACHE, output, *cache, query, *new, 150, dim, 3, slot, 4)
+    launch(ATTEND_CACHE, output, *cache, query, *new, 150, dim, 3, torch.tensor([slot]), 4)
     expected = written_out_attention(query.double(), *filled, torch.tensor(True))
     memory.assert_matches([output, *(part[:, :, : slot + 1] for part in cache)], [expected, *filled])
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(101, 264), (1, 13)])
+def test_column_sums(launch, rows, columns):
+    memory = Fenced(torch.bfloat16)
+    x, sums, scratch = memory.random(rows, columns), *(memory.empty(n, columns, dtype=torch.float32) for n in (1, 3))
+    launch(COLUMN_SUMS, sums, scratch, x, rows, columns, 3)
+    memory.assert_matches([sums[0]], [x.double().sum(0)])
