@@ -20,10 +20,9 @@ from tenfold.model.config import ModelConfig
 
 _HERE = Path(__file__).parent
 _SOURCES = [
-    *(
-        _HERE / f"{name}.py"
-        for name in ("kernel_graphs", "layout", "lowering", "operations", "parts", "rules", "tracing")
-    ),
+    *(_HERE / f"{name}.py" for name in ("kernel_graphs", "layout", "lowering", "parts", "tracing")),
+    *_HERE.glob("*operations.py"),
+    *_HERE.glob("*rules.py"),
     *_HERE.glob("*programs.py"),
     *_HERE.rglob("*.mojo"),
     *(_HERE.parents[1] / "model" / name for name in ("config.py", "operations.py", "transformer.py")),
@@ -131,7 +130,8 @@ def _compile(build: Build, path: Path, errors: Connection) -> None:
             if build.entries:
                 module = kernel_module(build.entries, DTYPES[build.precision], place, package)
             else:
-                programs = programs_for(build.config, build.work, build.precision, build.mojo_attention)
+                gpu_kernels = build.mojo_matmul and build.gpu_api is not None
+                programs = programs_for(build.config, build.work, build.precision, build.mojo_attention, gpu_kernels)
                 module = lower(programs, place, build.mojo_matmul, build.vendor_matmul)
             kernels = [packaged(package)] if build.mojo_attention or build.mojo_matmul or build.entries else []
             engine.InferenceSession(devices=[device]).compile(module, custom_extensions=kernels).export_mef(path)

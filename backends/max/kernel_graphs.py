@@ -9,9 +9,10 @@ from max.graph import DeviceRef, Graph, Module, TensorType, TensorValue, ops
 
 from tenfold.backends.benchmarks import CausalAttention, Product
 from tenfold.backends.max.contenders import USERS, VENDORS, Entry
+from tenfold.backends.max.gpu_rules import vendor_matmul
 from tenfold.backends.max.lowering import KERNELS, add_graph, packaged
 from tenfold.backends.max.operations import mojo_attention
-from tenfold.backends.max.rules import DTYPES, Result, mojo_matmul, vendor_matmul
+from tenfold.backends.max.rules import DTYPES, Result, mojo_matmul
 from tenfold.backends.max.tracing import Input, Program, Sizes, trace
 from tenfold.model.operations import written_out_attention
 

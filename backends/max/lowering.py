@@ -13,16 +13,8 @@ from mojo.paths import _build_mojo_source_package
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from tenfold.backends.max.rules import (
-    DTYPES,
-    MOJO_RULES,
-    RULES,
-    Result,
-    mojo_column_sums,
-    mojo_matmul,
-    ours,
-    vendor_matmul,
-)
+from tenfold.backends.max.gpu_rules import GPU_RULES, add_weight_gradient, column_sums, vendor_matmul
+from tenfold.backends.max.rules import DTYPES, MOJO_RULES, RULES, Result, mojo_matmul, ours
 from tenfold.backends.max.tracing import Program, aten
 from tenfold.errors import UnsupportedError
 
@@ -42,7 +34,9 @@ def lower(
     programs: Sequence[Program], device: DeviceRef, with_mojo_matmul: bool = False, vendor: bool = False
 ) -> Module:
     """`with_mojo_matmul` brings our products and, on a GPU, our column sums. `vendor` hands the products to BLAS."""
-    missing = {str(node.target) for program in programs for node in program.nodes() if node.target not in RULES}
+    missing = {
+        str(node.target) for program in programs for node in program.nodes() if node.target not in RULES | GPU_RULES
+    }
     if missing:
         raise UnsupportedError(
             f"backend=max has no rule for: {', '.join(sorted(missing))}. Add them to backends/max/rules.py, or use "
@@ -87,14 +81,18 @@ def add_graph(
                 multiply = vendor_matmul if vendor else mojo_matmul
                 values[node] = multiply(out, values[left], values[right], (first, second))
             elif with_mojo_matmul and not device.is_cpu() and _sums_columns(node):
-                values[node] = mojo_column_sums(out, values[_unwidened(node.args[0], program)])
+                values[node] = column_sums(out, values[_unwidened(node.args[0], program)])
+            elif _is_pointwise_by_token(node):
+                values[node] = _by_token(node, out, values)
             else:
                 arguments, options = map_arg((node.args, node.kwargs), values.__getitem__)
                 if node.target is aten.where.self:
                     arguments = (_mask_at(node.args[0], out, values), *arguments[1:])
-                values[node] = RULES[node.target](out, *arguments, **options)
+                values[node] = (GPU_RULES.get(node.target) or RULES[node.target])(out, *arguments, **options)
         for node, new in program.stores.items():
-            if not device.is_cpu() and values[new].rank == 2 and any(n.target is aten.mm.default for n in nodes):
+            if vendor and (sides := _weight_gradient(node, new, program)):
+                add_weight_gradient(given[node].buffer, *(values[side] for side in sides))
+            elif not device.is_cpu() and values[new].rank == 2 and any(n.target is aten.mm.default for n in nodes):
                 # MAX 26.7's compiler crashes when it fuses a plain store into a GPU product.
                 ops.buffer_store_slice(given[node].buffer, values[new], [slice(None)] * 2)
             else:
@@ -123,6 +121,35 @@ def _untransposed(matrix: Any, program: Program) -> tuple[Node, bool]:
         source, transposed = _untransposed(matrix.args[0], program)
         return source, not transposed
     return matrix, False
+
+
+def _is_pointwise_by_token(node: Any) -> bool:
+    if torch.Tag.pointwise not in getattr(node.target, "tags", ()) and node.target is not aten._to_copy.default:
+        return False
+    shape, given = node.meta["val"].shape, [other.meta["val"].shape for other in node.all_input_nodes]
+    return len(shape) == 3 and shape in given and all(other == shape or len(other) < 2 for other in given)
+
+
+def _by_token(node: Node, out: Result, values: dict[Node, Any]) -> Any:
+    """With a row for each token, as the products have it. MAX fuses nothing across a reshape of named sizes."""
+
+    def flat(given: Node) -> Any:
+        return ops.flatten(values[given], 0, 1) if values[given].rank == 3 else values[given]
+
+    (rows, length, width), (arguments, options) = out.shape, map_arg((node.args, node.kwargs), flat)
+    return RULES[node.target](replace(out, shape=[rows * length, width]), *arguments, **options).reshape(out.shape)
+
+
+def _weight_gradient(sums: Node, new: Any, program: Program) -> tuple[Node, Node] | None:
+    """The two sides as they lie, if `new` adds the first's transpose times the second to `sums`."""
+    if new.target is not aten.add.Tensor or new.args[0] is not sums:
+        return None
+    product: Any
+    product, flipped = _untransposed(_unwidened(new.args[1], program), program)
+    if product.target is not aten.mm.default:
+        return None
+    (left, first), (right, second) = (_untransposed(side, program) for side in product.args)
+    return None if not first or second else (right, left) if flipped else (left, right)
 
 
 def _sums_columns(node: Any) -> bool:

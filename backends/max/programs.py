@@ -23,7 +23,12 @@ def attention_programs(precision: str) -> list[Program]:
     return programs
 
 
-def programs_for(config: ModelConfig | None, work: str, precision: str, fused: bool) -> list[Program]:
+def programs_for(
+    config: ModelConfig | None, work: str, precision: str, fused: bool, gpu_kernels: bool = False
+) -> list[Program]:
+    """`fused` is the Mojo attention, and `gpu_kernels` the Mojo norm and loss."""
     if config is None:
         return attention_programs(precision)
-    return (training_programs if work == "train" else decoding_programs)(config, precision, fused)
+    if work == "train":
+        return training_programs(config, precision, fused, gpu_kernels)
+    return decoding_programs(config, precision, fused)

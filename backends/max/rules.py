@@ -140,20 +140,6 @@ def mojo_matmul(
     return ops.custom("tenfold_matmul", out.device, [left, right], [out.type], parameters)[0].tensor
 
 
-def vendor_matmul(out: Result, left: TensorValue, right: TensorValue, transposed: Sequence[bool]) -> TensorValue:
-    parameters = dict(zip(("left_transposed", "right_transposed"), transposed, strict=True))
-    return ops.custom("tenfold_vendor_matmul", out.device, [left, right], [out.type], parameters)[0].tensor
-
-
-def mojo_column_sums(out: Result, x: TensorValue) -> TensorValue:
-    """Over every axis but the last, on a GPU."""
-    columns = x.shape[-1]
-    parts = max(16, min(256, 2**18 // int(columns)))  # about a thousand blocks
-    types = [TensorType(DType.float32, shape, out.device) for shape in ([columns], [parts, columns])]
-    sums = ops.custom("tenfold_column_sums", out.device, [ops.flatten(x, 0, -2)], types)[0].tensor
-    return _reshape(out, _cast(sums, out.dtype))
-
-
 def _attend_cache(out: Result, *values: Any) -> TensorValue:
     return ops.inplace_custom("tenfold_attend_cache", out.device, values, [out.type])[0].tensor
 

@@ -15,6 +15,7 @@ from torch.fx import Node
 from tenfold.backends.eager import set_attention
 from tenfold.backends.flat import CHUNK
 from tenfold.backends.max import layout
+from tenfold.backends.max.gpu_operations import fold_residual_gradients, ours, swap_operations
 from tenfold.backends.max.operations import mojo_attention
 from tenfold.backends.max.parts import TOKENS, Part, Tensors, hidden_states, placement
 from tenfold.backends.max.tracing import Input, Program, Sizes, ancestors, aten, trace
@@ -25,7 +26,8 @@ CONTROLS = ("lr", "update", "beta1", "beta2", "eps", "decay", "clip")  # what th
 
 # The forward pass keeps these. The backward pass recomputes the rest, which fuses into its own kernels.
 _WORTH_KEEPING = (aten.mm, aten.bmm, aten._softmax, aten.gelu)
-_ATTENTION = torch.ops.tenfold_max.attention.default
+# Of these it keeps the inputs too, which MAX cannot fuse into the backward kernel.
+_OWN_KERNELS = (ours.attention.default, ours.packed_attention.default, ours.norm.default)
 
 
 def _added(sums: Tensors, gradients: Sequence[Tensor]) -> Tensors:
@@ -68,8 +70,11 @@ def _block_programs(part: Part, config: ModelConfig) -> list[Program]:
         [hidden_states(config)],
         part.inputs(names),
     ]
-    (weights, given, dy, sums), (y, dx, new_sums) = trace(both_ways, groups, part.sizes)
-    costly = {node for node in ancestors(y) if _worth_keeping(node)}
+    (weights, given, dy, sums), (y, dx, new_sums) = trace(both_ways, groups, part.sizes, fold_residual_gradients)
+    forward = ancestors(y)
+    costly = {node for node in forward if _worth_keeping(node)}
+    for kernel in (node for node in forward if node.target in _OWN_KERNELS):
+        costly |= {*kernel.users, *kernel.all_input_nodes} - {*weights, *given}
     needed = costly & ancestors([*dx, *new_sums], stop_at=costly)
     kept = [node for node in y[0].graph.nodes if node in needed]
     stores = dict(zip(sums, new_sums, strict=True))
@@ -81,8 +86,7 @@ def _block_programs(part: Part, config: ModelConfig) -> list[Program]:
 
 def _worth_keeping(node: Node) -> bool:
     if node.target is operator.getitem:
-        source = node.all_input_nodes[0].target
-        return source is _ATTENTION or (source is aten.native_layer_norm.default and node.args[1:] == (0,))
+        return node.all_input_nodes[0].target is aten.native_layer_norm.default and node.args[1:] == (0,)
     return getattr(node.target, "overloadpacket", None) in _WORTH_KEEPING
 
 
@@ -133,10 +137,12 @@ def _update_programs() -> list[Program]:
     ]
 
 
-def training_programs(config: ModelConfig, precision: str, fused: bool) -> list[Program]:
+def training_programs(config: ModelConfig, precision: str, fused: bool, gpu_kernels: bool = False) -> list[Program]:
     part = Part(config, precision)
     if fused:
         set_attention(part.model, mojo_attention)
+    if gpu_kernels and precision == "bf16":
+        swap_operations(part.model, fused)
     with torch.enable_grad():
         model = [*_embedding_programs(part, config), *_block_programs(part, config), *_head_programs(part, config)]
     return [*model, *_update_programs()]

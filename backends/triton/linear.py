@@ -20,6 +20,7 @@ class Fp8Side:
     transposed: Tensor
     input: Twin | None
     gradient: Twin | None
+    sums_are_zero: bool = False  # in a step's first micro-batch, where the weight's gradient need only be written
 
 
 @dataclass
@@ -68,9 +69,11 @@ class _Product(torch.autograd.Function):
         else:
             d_x = layer.multiply(d_out, layer.weight)
         if replaces(twin, d_out):
-            layer.sums += torch._scaled_mm(
-                transposed(values), kept.T, twin.scale, side.input.scale, out_dtype=d_out.dtype
-            )
+            operands = transposed(values), kept.T, twin.scale, side.input.scale
+            if side.sums_are_zero:
+                torch._scaled_mm(*operands, out_dtype=torch.float32, out=layer.sums)
+            else:
+                layer.sums += torch._scaled_mm(*operands, out_dtype=torch.float32)
         else:
             layer.multiply(d_out.T, kept, add_to=layer.sums)
         return d_x.view(ctx.shape), None, None

@@ -1,5 +1,8 @@
 """The FP8 scales of a whole model, renewed together after each update."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -47,6 +50,16 @@ class Scales:
         cast_both_ways(weight, side.weight, side.transposed)
         self.weights.append((weight, side))
         return side
+
+    @contextmanager
+    def first_micro_batch(self) -> Iterator[None]:
+        for _, side in self.weights:
+            side.sums_are_zero = True
+        try:
+            yield
+        finally:
+            for _, side in self.weights:
+                side.sums_are_zero = False
 
     def renew(self) -> None:
         scale, seen, limit = (self.states[:, column] for column in (SCALE, SEEN, LIMIT))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -16,7 +17,9 @@ class TritonTrainer(TorchTrainer):
     optimizer: FlatAdamW
 
     def _start(self) -> None:
-        self._accumulate(self.largest)
+        scales = self.optimizer.scales
+        with scales.first_micro_batch() if scales else nullcontext():
+            self._accumulate(self.largest)
 
     def _accumulate(self, shape: Shape) -> None:
         inputs, targets = self.buffers[shape]

@@ -18,6 +18,14 @@ comptime LOG2_E = Float32(1.4426950408889634)
 comptime ROWS, TIME, HEADS, KEY_HEADS, DIM = 0, 1, 2, 3, 4
 comptime QUERY, KEY, VALUE, OUTPUT, LOG_SUMS = 5, 6, 7, 8, 9
 comptime D_OUTPUT, D_QUERY, D_KEY, D_VALUE, DELTAS = 10, 11, 12, 13, 14
+comptime PACKED_STRIDE = 15  # between tokens, where query, key and value are parts of one tensor; or else 0
+
+
+@always_inline
+def divide(a: Int, b: Int) -> Tuple[Int, Int]:
+    """In 32 bits, which a GPU does several times faster."""
+    var quotient = Int(UInt32(a) // UInt32(b))
+    return quotient, a - quotient * b
 
 
 @always_inline
@@ -25,9 +33,17 @@ def head_of[dtype: DType](given: Arguments, tensor: Int, head: Int) -> Matrix[dt
     """(time, head_dim). `head` counts on through all rows."""
     var time, dim = Int(given[TIME]), Int(given[DIM])
     var heads = Int(given[KEY_HEADS if tensor in (KEY, VALUE, D_KEY, D_VALUE) else HEADS])
-    return Matrix[dtype](
-        Int(given[tensor]) + 2 * (head // heads * time * heads + head % heads) * dim, time, dim, heads * dim
-    )
+    var stride = heads * dim if tensor in (OUTPUT, D_OUTPUT) or given[PACKED_STRIDE] == 0 else Int(given[PACKED_STRIDE])
+    var row, own = divide(head, heads)
+    return Matrix[dtype](Int(given[tensor]) + 2 * (row * time * stride + own * dim), time, dim, stride)
+
+
+@always_inline
+def query_block(given: Arguments, block: Int) -> Tuple[Int, Int, Int]:
+    """Its head, its key head and its first position. The longest come first."""
+    var blocks = ceildiv(Int(given[TIME]), BLOCK)
+    var head, place = divide(block, blocks)
+    return head, divide(head, divide(Int(given[HEADS]), Int(given[KEY_HEADS]))[0])[0], (blocks - 1 - place) * BLOCK
 
 
 @always_inline
@@ -45,8 +61,8 @@ def set_rows[T: Thread](thread: T, column: Matrix[DType.float32], top: Int, valu
 
 @always_inline
 def own_rows[
-    T: Thread, dtype: DType, width: Int
-](thread: T, mut tile: Tile[dtype, BLOCK, width], source: Matrix[dtype], start: Int) -> Array[
+    T: Thread, dtype: DType, width: Int, aligned: Bool
+](thread: T, mut tile: Tile[dtype, BLOCK, width, aligned], source: Matrix[dtype], start: Int) -> Array[
     SIMD[dtype, 8], width // 16
 ]:
     """This warp's 16 of the block's rows, which stay in registers."""
@@ -62,8 +78,8 @@ def own_rows[
 
 @always_inline
 def advance[
-    T: Thread, dtype: DType, width: Int
-](thread: T, mut one: Tile[dtype, BLOCK, width], mut other: Tile[dtype, BLOCK, width]):
+    T: Thread, dtype: DType, width: Int, aligned: Bool
+](thread: T, mut one: Tile[dtype, BLOCK, width, aligned], mut other: Tile[dtype, BLOCK, width, aligned]):
     thread.barrier()
     one.show(thread)
     other.show(thread)
@@ -72,43 +88,43 @@ def advance[
 
 @always_inline
 def dots[
-    T: Thread, dtype: DType, width: Int
-](thread: T, own: Array[SIMD[dtype, 8], width // 16], tile: Tile[dtype, BLOCK, width], first: Int) -> Sums:
+    T: Thread, dtype: DType, width: Int, aligned: Bool
+](thread: T, own: Array[SIMD[dtype, 8], width // 16], tile: Tile[dtype, BLOCK, width, aligned], first: Int) -> Sums:
     """Of this warp's rows with 16 of the tile's."""
     var sums = Sums(0)
     comptime for d in range(width // 16):
-        sums = multiply_add(thread, own[d], tile.fragment(thread, first, 16 * d), sums)
+        sums = multiply_add(thread, own[d], tile.fragment[right=True](thread, first, 16 * d), sums)
     return sums
 
 
 @always_inline
 def mix[
-    T: Thread, dtype: DType, width: Int
-](thread: T, mut sums: Array[Sums, width // 16], weights: Sums, tile: Tile[dtype, BLOCK, width], first: Int):
+    T: Thread, dtype: DType, width: Int, aligned: Bool
+](thread: T, mut sums: Array[Sums, width // 16], weights: Sums, tile: Tile[dtype, BLOCK, width, aligned], first: Int):
     """Adds 16 of the tile's rows, weighted."""
     var rounded = weights.cast[dtype]()
     comptime for d in range(width // 16):
-        sums[d] = multiply_add(thread, rounded, tile.fragment[True](thread, 16 * d, first), sums[d])
+        sums[d] = multiply_add(thread, rounded, tile.fragment[True, right=True](thread, 16 * d, first), sums[d])
 
 
 @always_inline
 def hide_future[T: Thread, //, rows_are_keys: Bool = False](thread: T, var scores: Sums, top: Int, left: Int) -> Sums:
     comptime for i in range(8):
-        var ahead = left + column_of(thread, i) - top - row_of(thread, i)
+        var ahead = Int32(left + column_of(thread, i) - top - row_of(thread, i))
         scores[i] = HIDDEN if (ahead < 0 if rows_are_keys else ahead > 0) else scores[i]
     return scores
 
 
-struct Forward[dtype: DType, width: Int](Kernel):
-    comptime Slab = Tile[Self.dtype, BLOCK, Self.width]
+struct Forward[dtype: DType, width: Int, aligned: Bool](Kernel):
+    comptime Slab = Tile[Self.dtype, BLOCK, Self.width, Self.aligned]
+    comptime resident = 3 if Self.width <= 64 else 2
     comptime shared_bytes = 2 * Self.Slab.bytes
 
     @staticmethod
     @always_inline
     def run[T: Thread](thread: T, shared: Shared[DType.uint8], given: Arguments):
-        var blocks = ceildiv(Int(given[TIME]), BLOCK)
-        var head, start = thread.block() // blocks, (blocks - 1 - thread.block() % blocks) * BLOCK  # longest first
-        var key_head, top = head // Int(given[HEADS] // given[KEY_HEADS]), start + thread.index() // 32 * 16
+        var head, key_head, start = query_block(given, thread.block())
+        var top = start + thread.index() // 32 * 16
         var k, v = head_of[Self.dtype](given, KEY, key_head), head_of[Self.dtype](given, VALUE, key_head)
         var keys = Self.Slab(shared, 0)
         var values = Self.Slab(shared, Self.Slab.bytes)
@@ -118,46 +134,52 @@ struct Forward[dtype: DType, width: Int](Kernel):
         var tops, totals = Rows(HIDDEN), Sums(0)
         keys.fetch(thread, k, 0, 0)
         values.fetch(thread, v, 0, 0)
-        for first in range(0, start + 1, BLOCK):
-            advance(thread, keys, values)
-            if first < start:
-                keys.fetch(thread, k, first + BLOCK, 0)
-                values.fetch(thread, v, first + BLOCK, 0)
-            var scores = Array[Sums, 4](fill=0)
-            var largest = spread(tops)
-            comptime for j in range(4):
-                scores[j] = dots(thread, queries, keys, 16 * j) * scale
-                if first == start:
-                    scores[j] = hide_future(thread, scores[j], top, first + 16 * j)
-                largest = max(largest, scores[j])
-            var new_tops = reduce_rows[True](thread, largest)
-            var shrink = spread(exp2(tops - new_tops))
-            tops = new_tops
-            totals *= shrink
-            comptime for d in range(Self.width // 16):
-                results[d] *= shrink
-            comptime for j in range(4):
-                var weights = exp2(scores[j] - spread(tops))
-                totals += weights
-                mix(thread, results, weights, values, 16 * j)
+        comptime for phase in range(2):
+            comptime masked = phase == 1  # only the last tile has a future to hide
+            for first in range(start if masked else 0, start + BLOCK * phase, BLOCK):
+                advance(thread, keys, values)
+                comptime if not masked:
+                    keys.fetch(thread, k, first + BLOCK, 0)
+                    values.fetch(thread, v, first + BLOCK, 0)
+                var scores = Array[Sums, 4](fill=0)
+                var largest = spread(tops)
+                comptime for j in range(4):
+                    scores[j] = dots(thread, queries, keys, 16 * j)
+                comptime if masked:
+                    comptime for j in range(4):
+                        scores[j] = hide_future(thread, scores[j], thread.index() // 32 * 16, 16 * j)
+                comptime for j in range(4):
+                    largest = max(largest, scores[j])
+                var new_tops = reduce_rows[True](thread, largest)
+                var shrink = spread(exp2((tops - new_tops) * scale))
+                tops = new_tops
+                totals *= shrink
+                comptime for d in range(Self.width // 16):
+                    results[d] *= shrink
+                comptime for j in range(4):
+                    var weights = exp2(scores[j].fma(scale, spread(-scale * tops)))
+                    totals += weights
+                    mix(thread, results, weights, values, 16 * j)
         var sums = reduce_rows[False](thread, totals)
         comptime for d in range(Self.width // 16):
-            head_of[Self.dtype](given, OUTPUT, head).store(thread, top, 16 * d, results[d] * spread(1 / sums))
-        set_rows(thread, per_query(given, LOG_SUMS, head), top, (tops + log2(sums)) / LOG2_E)
+            head_of[Self.dtype](given, OUTPUT, head).store[Self.aligned](
+                thread, top, 16 * d, results[d] * spread(1 / sums)
+            )
+        set_rows(thread, per_query(given, LOG_SUMS, head), top, (scale * tops + log2(sums)) / LOG2_E)
 
 
-struct QueryGradient[dtype: DType, width: Int](Kernel):
+struct QueryGradient[dtype: DType, width: Int, aligned: Bool](Kernel):
     """It also leaves each query's dot product of output and gradient, for `KeyGradients`."""
 
-    comptime Slab = Tile[Self.dtype, BLOCK, Self.width]
+    comptime Slab = Tile[Self.dtype, BLOCK, Self.width, Self.aligned]
+    comptime resident = 3 if Self.width <= 64 else 2
     comptime shared_bytes = 2 * Self.Slab.bytes
 
     @staticmethod
     @always_inline
     def run[T: Thread](thread: T, shared: Shared[DType.uint8], given: Arguments):
-        var blocks = ceildiv(Int(given[TIME]), BLOCK)
-        var head, start = thread.block() // blocks, (blocks - 1 - thread.block() % blocks) * BLOCK
-        var key_head, top = head // Int(given[HEADS] // given[KEY_HEADS]), start + thread.index() // 32 * 16
+        var head, key_head, start = query_block(given, thread.block())
+        var top = start + thread.index() // 32 * 16
         var k, v = head_of[Self.dtype](given, KEY, key_head), head_of[Self.dtype](given, VALUE, key_head)
         var keys = Self.Slab(shared, 0)
         var values = Self.Slab(shared, Self.Slab.bytes)
@@ -175,32 +197,37 @@ struct QueryGradient[dtype: DType, width: Int](Kernel):
         var results = Array[Sums, Self.width // 16](fill=0)
         keys.fetch(thread, k, 0, 0)
         values.fetch(thread, v, 0, 0)
-        for first in range(0, start + 1, BLOCK):
-            advance(thread, keys, values)
-            if first < start:
-                keys.fetch(thread, k, first + BLOCK, 0)
-                values.fetch(thread, v, first + BLOCK, 0)
-            comptime for j in range(4):
-                var scores = dots(thread, queries, keys, 16 * j) * (scale * LOG2_E)
-                if first == start:
-                    scores = hide_future(thread, scores, top, first + 16 * j)
-                var d_weights = dots(thread, d_outputs, values, 16 * j)
-                mix(thread, results, exp2(scores - spread(tops)) * (d_weights - spread(deltas)), keys, 16 * j)
+        comptime for phase in range(2):
+            comptime masked = phase == 1  # only the last tile has a future to hide
+            for first in range(start if masked else 0, start + BLOCK * phase, BLOCK):
+                advance(thread, keys, values)
+                comptime if not masked:
+                    keys.fetch(thread, k, first + BLOCK, 0)
+                    values.fetch(thread, v, first + BLOCK, 0)
+                comptime for j in range(4):
+                    var scores = dots(thread, queries, keys, 16 * j).fma(scale * LOG2_E, spread(-tops))
+                    comptime if masked:
+                        scores = hide_future(thread, scores, thread.index() // 32 * 16, 16 * j)
+                    var d_weights = dots(thread, d_outputs, values, 16 * j)
+                    mix(thread, results, exp2(scores) * (d_weights - spread(deltas)), keys, 16 * j)
         comptime for d in range(Self.width // 16):
-            head_of[Self.dtype](given, D_QUERY, head).store(thread, top, 16 * d, results[d] * scale)
+            head_of[Self.dtype](given, D_QUERY, head).store[Self.aligned](thread, top, 16 * d, results[d] * scale)
 
 
-struct KeyGradients[dtype: DType, width: Int](Kernel):
+struct KeyGradients[dtype: DType, width: Int, aligned: Bool](Kernel):
     """Scores are (keys, queries) here. A block goes through all the heads that share its keys."""
 
-    comptime Slab = Tile[Self.dtype, BLOCK, Self.width]
+    comptime Slab = Tile[Self.dtype, BLOCK, Self.width, Self.aligned]
+    comptime resident = 3 if Self.width <= 64 else 1
     comptime shared_bytes = 2 * Self.Slab.bytes + 2 * 4 * BLOCK
 
     @staticmethod
     @always_inline
     def run[T: Thread](thread: T, shared: Shared[DType.uint8], given: Arguments):
-        var time, group = Int(given[TIME]), Int(given[HEADS] // given[KEY_HEADS])
-        var key_head, start = thread.block() // ceildiv(time, BLOCK), thread.block() % ceildiv(time, BLOCK) * BLOCK
+        comptime fetches_early = Self.width <= 64  # wider sums leave no registers for it
+        var time, group = Int(given[TIME]), divide(Int(given[HEADS]), Int(given[KEY_HEADS]))[0]
+        var key_head, start = divide(thread.block(), ceildiv(time, BLOCK))
+        start *= BLOCK
         var top = start + thread.index() // 32 * 16
         var queries = Self.Slab(shared, 0)
         var d_outputs = Self.Slab(shared, Self.Slab.bytes)
@@ -213,40 +240,48 @@ struct KeyGradients[dtype: DType, width: Int](Kernel):
         for head in range(key_head * group, (key_head + 1) * group):
             var q, d_o = head_of[Self.dtype](given, QUERY, head), head_of[Self.dtype](given, D_OUTPUT, head)
             var source = per_query(given, LOG_SUMS, head) if thread.index() < BLOCK else per_query(given, DELTAS, head)
+            var unit = -LOG2_E if thread.index() < BLOCK else 1
+            queries.fetch(thread, q, start, 0)
+            d_outputs.fetch(thread, d_o, start, 0)
+            var figure = source.get(start + thread.index() % BLOCK, 0)
             for first in range(start, time, BLOCK):
-                # Without the other kernels' early fetch: these sums leave no registers for it.
-                queries.fetch(thread, q, first, 0)
-                d_outputs.fetch(thread, d_o, first, 0)
-                var figure = source.get(first + thread.index() % BLOCK, 0)
                 thread.barrier()
                 queries.show(thread)
                 d_outputs.show(thread)
-                figures[unsafe_offset=thread.index()] = figure
+                figures[unsafe_offset=thread.index()] = figure * unit
                 thread.barrier()
+                comptime if fetches_early:
+                    queries.fetch(thread, q, first + BLOCK, 0)
+                    d_outputs.fetch(thread, d_o, first + BLOCK, 0)
+                figure = source.get(first + BLOCK + thread.index() % BLOCK, 0)
                 for j in range(0, BLOCK, 16):
                     var tops, deltas = Sums(0), Sums(0)
                     comptime for i in range(8):
                         tops[i] = figures[unsafe_offset=j + column_of(thread, i)]
                         deltas[i] = figures[unsafe_offset=BLOCK + j + column_of(thread, i)]
-                    var scores = dots(thread, keys, queries, j) * scale
-                    if first == start:
-                        scores = hide_future[True](thread, scores, top, first + j)
-                    var weights = exp2((scores - tops) * LOG2_E)
+                    var scores = dots(thread, keys, queries, j).fma(scale * LOG2_E, tops)
+                    scores = hide_future[True](thread, scores, top - first, j)
+                    var weights = exp2(scores)
                     mix(thread, d_values, weights, d_outputs, j)
                     mix(thread, d_keys, weights * (dots(thread, values, d_outputs, j) - deltas), queries, j)
+                comptime if not fetches_early:
+                    queries.fetch(thread, q, first + BLOCK, 0)
+                    d_outputs.fetch(thread, d_o, first + BLOCK, 0)
         comptime for d in range(Self.width // 16):
-            head_of[Self.dtype](given, D_KEY, key_head).store(thread, top, 16 * d, d_keys[d] * scale)
-            head_of[Self.dtype](given, D_VALUE, key_head).store(thread, top, 16 * d, d_values[d])
+            head_of[Self.dtype](given, D_KEY, key_head).store[Self.aligned](thread, top, 16 * d, d_keys[d] * scale)
+            head_of[Self.dtype](given, D_VALUE, key_head).store[Self.aligned](thread, top, 16 * d, d_values[d])
 
 
 def attend_on_gpu[L: Launcher, //, dtype: DType, backward: Bool](gpu: L, given: Arguments) raises:
     var blocks = Int(given[ROWS]) * ceildiv(Int(given[TIME]), BLOCK)
-    comptime for width in range(64, 129, 64):
-        if Int(given[DIM]) <= width:
+    var dim = Int(given[DIM])
+    comptime for variant in range(3):
+        comptime width, aligned = 64 if variant == 0 else 128, variant < 2
+        if dim <= width and (dim % 8 == 0 or not aligned):
             comptime if backward:
-                gpu.launch[QueryGradient[dtype, width]](blocks * Int(given[HEADS]), given)
-                gpu.launch[KeyGradients[dtype, width]](blocks * Int(given[KEY_HEADS]), given)
+                gpu.launch[QueryGradient[dtype, width, aligned]](blocks * Int(given[HEADS]), given)
+                gpu.launch[KeyGradients[dtype, width, aligned]](blocks * Int(given[KEY_HEADS]), given)
             else:
-                gpu.launch[Forward[dtype, width]](blocks * Int(given[HEADS]), given)
+                gpu.launch[Forward[dtype, width, aligned]](blocks * Int(given[HEADS]), given)
             return
     raise Error("The Mojo attention takes heads of at most 128 channels on a GPU.")

@@ -22,9 +22,13 @@ def warp_reduce[T: Thread, //, largest: Bool = False](thread: T, var value: Floa
 def dot[dtype: DType](a: Matrix[dtype], a_row: Int, b: Matrix[dtype], b_row: Int, part: Int, parts: Int) -> Float32:
     var sums = SIMD[DType.float32, 8](0)
     if a.is_aligned() and b.is_aligned():
-        for k in range(8 * part, a.columns, 8 * parts):
-            var left = a.at(a_row, k).unsafe_load[width=8, alignment=16]().cast[DType.float32]()
-            sums += left * b.at(b_row, k).unsafe_load[width=8, alignment=16]().cast[DType.float32]()
+        for k in range(8 * part, a.columns, 64 * parts):
+            var left = Array[SIMD[dtype, 8], 8](fill=0)
+            var right = Array[SIMD[dtype, 8], 8](fill=0)
+            comptime for i in range(8):  # all the loads start before the first is needed
+                left[i], right[i] = a.eight[True](a_row, k + 8 * i * parts), b.eight[True](b_row, k + 8 * i * parts)
+            comptime for i in range(8):
+                sums += left[i].cast[DType.float32]() * right[i].cast[DType.float32]()
     else:
         for k in range(part, a.columns, parts):
             sums[0] += a.at(a_row, k)[].cast[DType.float32]() * b.at(b_row, k)[].cast[DType.float32]()
@@ -91,11 +95,11 @@ struct AttendCache[dtype: DType](Kernel):
                 weights[unsafe_offset=i] = exp(score - new_top) if first + i < filled else 0
                 thread.barrier()
                 total, result, top = total * exp(top - new_top), result * exp(top - new_top), new_top
-                for slot in range(0, min(THREADS, filled - first), 32):
-                    var seen = SIMD[Self.dtype, 32](0)
-                    comptime for j in range(32):  # all the loads start before the first is needed
+                for slot in range(0, min(THREADS, filled - first), 64):
+                    var seen = SIMD[Self.dtype, 64](0)
+                    comptime for j in range(64):
                         seen[j] = values.at(min(first + slot + j, filled - 1), min(i, dim - 1))[]
-                    var shares = weights.unsafe_load[width=32](slot)
+                    var shares = weights.unsafe_load[width=64](slot)
                     total += shares.reduce_add()
                     result += (shares * seen.cast[DType.float32]()).reduce_add()
             if i < dim:

@@ -81,24 +81,35 @@ struct Matrix[dtype: DType](ImplicitlyCopyable):
         return (self.stride | self.columns) % 8 == 0 and self.address % 16 == 0
 
     @always_inline
-    def eight(self, row: Int, column: Int) -> SIMD[Self.dtype, 8]:
-        """`column` is a multiple of eight."""
+    def eight[aligned: Bool](self, row: Int, column: Int) -> SIMD[Self.dtype, 8]:
+        """`column` is a multiple of eight. Each kernel is built for both cases: one with both would run out of registers."""
         var values = SIMD[Self.dtype, 8](0)
-        if not self.is_aligned():
+        comptime if aligned:
+            if row < self.rows and column < self.columns:
+                values = self.at(row, column).unsafe_load[width=8, alignment=16]()
+        else:
             comptime for i in range(8):
                 values[i] = self.get(row, column + i)
-        elif row < self.rows and column < self.columns:
-            values = self.at(row, column).unsafe_load[width=8, alignment=16]()
         return values
 
     @always_inline
-    def store[T: Thread](self, thread: T, top: Int, left: Int, sums: Sums):
+    def set_eight[aligned: Bool](self, row: Int, column: Int, values: Sums):
+        comptime if aligned:
+            if column < self.columns:
+                self.at(row, column).unsafe_store[alignment=16](values.cast[Self.dtype]())
+        else:
+            comptime for i in range(8):
+                if column + i < self.columns:
+                    self.at(row, column + i)[] = values[i].cast[Self.dtype]()
+
+    @always_inline
+    def store[T: Thread, //, aligned: Bool](self, thread: T, top: Int, left: Int, sums: Sums):
         var values = sums.cast[Self.dtype]()
         comptime for i in range(0, 8, 2):
             var row = top + row_of(thread, i)
             var column = left + column_of(thread, i)
             if row < self.rows and column < self.columns:
-                if self.is_aligned():
+                comptime if aligned:
                     self.at(row, column).unsafe_store[alignment=4](values.slice[2, offset=i]())
                 else:
                     self.at(row, column)[] = values[i]
@@ -106,7 +117,7 @@ struct Matrix[dtype: DType](ImplicitlyCopyable):
                         self.at(row, column + 1)[] = values[i + 1]
 
 
-struct Tile[dtype: DType, rows: Int, columns: Int]:
+struct Tile[dtype: DType, rows: Int, columns: Int, aligned: Bool]:
     """In shared memory. `fetch` holds the next one in registers, so that it loads while this one is in use."""
 
     comptime stride = Self.columns + PADDING
@@ -125,7 +136,7 @@ struct Tile[dtype: DType, rows: Int, columns: Int]:
     def fetch[T: Thread](mut self, thread: T, source: Matrix[Self.dtype], top: Int, left: Int):
         comptime for chunk in range(Self.chunks):
             var first = 8 * (chunk * THREADS + thread.index())
-            self.next[chunk] = source.eight(top + first // Self.columns, left + first % Self.columns)
+            self.next[chunk] = source.eight[Self.aligned](top + first // Self.columns, left + first % Self.columns)
 
     @always_inline
     def show[T: Thread](self, thread: T):
@@ -136,20 +147,28 @@ struct Tile[dtype: DType, rows: Int, columns: Int]:
             self.memory.unsafe_store[alignment=16](index, self.next[chunk])
 
     @always_inline
-    def fragment[T: Thread, //, transposed: Bool = False](self, thread: T, top: Int, left: Int) -> SIMD[Self.dtype, 8]:
-        """Of the tile or of its transpose, with `top` and `left` counted in that."""
+    def fragment[
+        T: Thread, //, transposed: Bool = False, right: Bool = False
+    ](self, thread: T, top: Int, left: Int) -> SIMD[Self.dtype, 8]:
+        """Of the tile or of its transpose, with `top` and `left` counted in that.
+
+        For a product's `right` side, NVIDIA's quarters are loaded in the order of its registers, which spares moving them.
+        """
         var lane = thread.index() % 32
-        comptime if not transposed:
-            var row = self.memory.unsafe_offset((top + lane % 16) * Self.stride + left + lane // 16 * 8)
-            comptime if T.radeon:
-                return row.unsafe_load[width=8, alignment=16]()
-            else:
-                return thread.ldmatrix[False](row)
+        comptime if T.radeon and not transposed:
+            return self.memory.unsafe_load[width=8, alignment=16](
+                (top + lane % 16) * Self.stride + left + lane // 16 * 8
+            )
         elif T.radeon:
             var values = SIMD[Self.dtype, 8](0)
             comptime for i in range(8):
                 values[i] = self.memory[unsafe_offset=(left + column_of(thread, i)) * Self.stride + top + lane % 16]
             return values
         else:
-            var index = (left + lane % 8 + lane // 16 * 8) * Self.stride + top + lane // 8 % 2 * 8
-            return thread.ldmatrix[True](self.memory.unsafe_offset(index))
+            var row = top + (lane // 16 if right else lane // 8 % 2) * 8
+            var column = left + (lane // 8 % 2 if right else lane // 16) * 8
+            var index = (
+                (column + lane % 8) * Self.stride + row if transposed else (row + lane % 8) * Self.stride + column
+            )
+            var values = thread.ldmatrix[transposed](self.memory.unsafe_offset(index))
+            return values.shuffle[0, 1, 4, 5, 2, 3, 6, 7]() if right else values

@@ -45,6 +45,7 @@ trait Thread(ImplicitlyCopyable):
 
 trait Kernel:
     comptime shared_bytes: Int
+    comptime resident: Int = 1  # blocks that must fit a multiprocessor at once, which limits their registers
 
     @staticmethod
     def run[T: Thread](thread: T, shared: Shared[DType.uint8], arguments: Arguments):
@@ -106,6 +107,7 @@ struct DeviceThread[is_radeon: Bool](Thread):
 
 
 @__llvm_metadata(MAX_THREADS_PER_BLOCK_METADATA=StaticTuple[Int32, 1](THREADS))
+@__llvm_metadata(`nvvm.minctasm`=K.resident.__mlir_index__())
 def entry[K: Kernel](arguments: Arguments):
     var shared = unsafe_stack_allocation[K.shared_bytes, DType.uint8, alignment=16, address_space=AddressSpace.SHARED]()
     K.run(DeviceThread[is_amd_gpu()](), shared, arguments)

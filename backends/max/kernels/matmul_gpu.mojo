@@ -73,13 +73,16 @@ struct Tiled[dtype: DType, left_transposed: Bool, right_transposed: Bool](Kernel
                 c.at(top + row + i // 4, left + column + i % 4)[] = totals[i // 4][i % 4].cast[Self.dtype]()
 
 
-struct MatrixUnits[dtype: DType, left_transposed: Bool, right_transposed: Bool](Kernel):
+struct MatrixUnits[dtype: DType, left_transposed: Bool, right_transposed: Bool, aligned: Bool](Kernel):
     """A block makes 128 x 128 results, and each of its warps 64 x 64."""
 
     comptime SIDE = 128
     comptime DEPTH = 32
     comptime Side[depth_is_inner: Bool] = Tile[
-        Self.dtype, Self.SIDE if depth_is_inner else Self.DEPTH, Self.DEPTH if depth_is_inner else Self.SIDE
+        Self.dtype,
+        Self.SIDE if depth_is_inner else Self.DEPTH,
+        Self.DEPTH if depth_is_inner else Self.SIDE,
+        Self.aligned,
     ]
     comptime Left = Self.Side[not Self.left_transposed]
     comptime Right = Self.Side[Self.right_transposed]
@@ -100,25 +103,26 @@ struct MatrixUnits[dtype: DType, left_transposed: Bool, right_transposed: Bool](
         var a_tile = Self.Left(shared, 0)
         var b_tile = Self.Right(shared, Self.Left.bytes)
         var sums = Array[Sums, 16](fill=0)
-        for next in range(0, depth + Self.DEPTH, Self.DEPTH):
-            a_tile.fetch(thread, a, top if a_inner else next, next if a_inner else top)
-            b_tile.fetch(thread, b, left if b_inner else next, next if b_inner else left)
-            if next:
-                comptime for k in range(0, Self.DEPTH, 16):
-                    var rights = Array[SIMD[Self.dtype, 8], 4](fill=0)
-                    comptime for j in range(4):
-                        rights[j] = b_tile.fragment[not b_inner](thread, column + 16 * j, k)
-                    comptime for i in range(4):
-                        var factor = a_tile.fragment[not a_inner](thread, row + 16 * i, k)
-                        comptime for j in range(4):
-                            sums[4 * i + j] = multiply_add(thread, factor, rights[j], sums[4 * i + j])
+        a_tile.fetch(thread, a, top if a_inner else 0, 0 if a_inner else top)
+        b_tile.fetch(thread, b, left if b_inner else 0, 0 if b_inner else left)
+        for next in range(Self.DEPTH, depth + Self.DEPTH, Self.DEPTH):
             thread.barrier()
             a_tile.show(thread)
             b_tile.show(thread)
             thread.barrier()
+            a_tile.fetch(thread, a, top if a_inner else next, next if a_inner else top)
+            b_tile.fetch(thread, b, left if b_inner else next, next if b_inner else left)
+            comptime for k in range(0, Self.DEPTH, 16):
+                var rights = Array[SIMD[Self.dtype, 8], 4](fill=0)
+                comptime for j in range(4):
+                    rights[j] = b_tile.fragment[not b_inner, right=True](thread, column + 16 * j, k)
+                comptime for i in range(4):
+                    var factor = a_tile.fragment[not a_inner](thread, row + 16 * i, k)
+                    comptime for j in range(4):
+                        sums[4 * i + j] = multiply_add(thread, factor, rights[j], sums[4 * i + j])
         var c = Matrix[Self.dtype](Int(given[0]), m, n, n)
         comptime for i in range(16):
-            c.store(thread, top + row + i // 4 * 16, left + column + i % 4 * 16, sums[i])
+            c.store[Self.aligned](thread, top + row + i // 4 * 16, left + column + i % 4 * 16, sums[i])
 
 
 def multiply_on_gpu[
@@ -132,5 +136,8 @@ def multiply_on_gpu[
         comptime K = Tiled[dtype, left_transposed, right_transposed]
         gpu.launch[K](ceildiv(m, K.SIDE) * ceildiv(n, K.SIDE), given)
     else:
-        comptime K = MatrixUnits[dtype, left_transposed, right_transposed]
-        gpu.launch[K](ceildiv(m, K.SIDE) * ceildiv(n, K.SIDE), given)
+        var aligned = (n | (m if left_transposed else depth) | (depth if right_transposed else n)) % 8 == 0
+        comptime for variant in range(2):
+            comptime K = MatrixUnits[dtype, left_transposed, right_transposed, variant == 1]
+            if (aligned and (a | b | c) % 16 == 0) == (variant == 1):
+                gpu.launch[K](ceildiv(m, K.SIDE) * ceildiv(n, K.SIDE), given)

@@ -9,13 +9,11 @@ from max.gpu.host import DeviceContext
 from .attention import Heads, backward_group, forward_head
 from .attention_gpu import attend_on_gpu
 from .decoding import attend_cache
-from .decoding_gpu import AttendCache, matvec_on_gpu
+from .decoding_gpu import AttendCache
 from .gpu import Device, arguments
 from .matmul import multiply
 from .matmul_gpu import multiply_on_gpu
-from .sums_gpu import sum_columns_on_gpu
-from .tiles import MATVEC_ROWS, at
-from .vendor import multiply_by_vendor
+from .tiles import at
 
 
 @extensibility.register("tenfold_attention")
@@ -125,44 +123,6 @@ struct MatmulOperation:
             multiply[left_transposed, right_transposed](at[dtype](c), at[dtype](a), at[dtype](b), m, n, depth)
         else:
             multiply_on_gpu[dtype, left_transposed, right_transposed, tiled](Device(context), c, a, b, m, n, depth)
-
-
-@extensibility.register("tenfold_vendor_matmul")
-struct VendorMatmulOperation:
-    @staticmethod
-    def execute[
-        dtype: DType, //, target: StaticString, left_transposed: Bool, right_transposed: Bool
-    ](
-        output: OutputTensor[dtype=dtype, rank=2, ...],
-        left: InputTensor[dtype=dtype, rank=2, ...],
-        right: InputTensor[dtype=dtype, rank=2, ...],
-        context: DeviceContext,
-    ) raises:
-        """For a GPU. A few rows go to our own matrix-vector product, which a device graph can hold."""
-        var c, a, b = Int(output.unsafe_ptr()), Int(left.unsafe_ptr()), Int(right.unsafe_ptr())
-        var m, n, depth = output.dim_size(0), output.dim_size(1), left.dim_size(0 if left_transposed else 1)
-        comptime if right_transposed and not left_transposed:
-            if m <= MATVEC_ROWS:
-                return matvec_on_gpu[dtype](Device(context), c, a, b, m, n, depth)
-        multiply_by_vendor[dtype, left_transposed, right_transposed](context, c, a, b, m, n, depth)
-
-
-@extensibility.register("tenfold_column_sums")
-struct ColumnSumsOperation:
-    @staticmethod
-    def execute[
-        dtype: DType, //, target: StaticString
-    ](
-        sums: OutputTensor[dtype=DType.float32, rank=1, ...],
-        scratch: OutputTensor[dtype=DType.float32, rank=2, ...],
-        x: InputTensor[dtype=dtype, rank=2, ...],
-        context: DeviceContext,
-    ) raises:
-        """For a GPU."""
-        var to, through, source = Int(sums.unsafe_ptr()), Int(scratch.unsafe_ptr()), Int(x.unsafe_ptr())
-        sum_columns_on_gpu[dtype](
-            Device(context), to, through, source, x.dim_size(0), x.dim_size(1), scratch.dim_size(0)
-        )
 
 
 @extensibility.register("tenfold_attend_cache")

@@ -8,7 +8,7 @@ from .gpu import THREADS, Arguments, Kernel, Launcher, Shared, Sums, Thread, arg
 comptime COLUMNS = 8 * 32
 
 
-struct ColumnSums[dtype: DType](Kernel):
+struct ColumnSums[dtype: DType, aligned: Bool](Kernel):
     """A block sums every `parts`-th group of four rows, for 256 columns, into one row of the result."""
 
     comptime shared_bytes = 4 * 8 * THREADS
@@ -26,7 +26,7 @@ struct ColumnSums[dtype: DType](Kernel):
         for first in range(4 * part + thread.index() // 32, rows, 16 * parts):
             var values = Array[SIMD[Self.dtype, 8], 4](fill=0)
             comptime for i in range(4):  # all four loads start before the first is needed
-                values[i] = x.eight(first + 4 * parts * i, column)
+                values[i] = x.eight[Self.aligned](first + 4 * parts * i, column)
             comptime for i in range(4):
                 sums += values[i].cast[DType.float32]()
         var by_warp = shared.unsafe_bitcast[Float32]()
@@ -40,8 +40,12 @@ struct ColumnSums[dtype: DType](Kernel):
 
 
 def sum_columns_on_gpu[
-    L: Launcher, //, dtype: DType
+    L: Launcher, //, dtype: DType, aligned: Bool
 ](gpu: L, sums: Int, scratch: Int, x: Int, rows: Int, columns: Int, parts: Int) raises:
     """In two passes through `scratch` (parts, columns), so that the order of the sums is fixed."""
-    gpu.launch[ColumnSums[dtype]](parts * ceildiv(columns, COLUMNS), arguments(scratch, x, rows, columns, parts))
-    gpu.launch[ColumnSums[DType.float32]](ceildiv(columns, COLUMNS), arguments(sums, scratch, parts, columns, 1))
+    gpu.launch[ColumnSums[dtype, aligned]](
+        parts * ceildiv(columns, COLUMNS), arguments(scratch, x, rows, columns, parts)
+    )
+    gpu.launch[ColumnSums[DType.float32, aligned]](
+        ceildiv(columns, COLUMNS), arguments(sums, scratch, parts, columns, 1)
+    )

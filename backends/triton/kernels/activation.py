@@ -3,15 +3,17 @@
 Backward also sums the bias's gradient, which spares reading the model's widest tensor once more.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store
+from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store, twin_factor
 from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows
 
 _COLUMNS = 256
-_FORWARD, _BACKWARD = Tiling(2048), Tiling(1024, 4, 16)
+_FORWARD, _BACKWARD = Tiling(2048, 4, 4), Tiling(1024, 4, 16)
 
 
 @triton.jit
@@ -21,55 +23,68 @@ def curve(x: Value, KIND: tl.constexpr) -> tuple[Value, Value]:
         positive = tl.where(x < 0, 0.0, x)
         return positive * positive, 2 * positive
     if KIND == "gelu":  # (1 + tanh(u)) / 2 is the sigmoid of 2u, here with the exponent in base two
-        gate = tl.fdiv(1.0, 1 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
+        root = tl.rsqrt(1 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
+        gate = root * root  # a division takes three times the instructions
         return x * gate, gate + x * gate * (1 - gate) * (1.5957691216057308 + 0.21406444881780073 * x * x)
     gate = tl.sigmoid(x)
     return x * gate, gate + x * gate * (1 - gate)
 
 
 @triton.jit
-def _biased(x: Value, bias: Value, row_start: Value, column: Value, mask: Value, inside: Value) -> Value:
-    values = tl.load(x + row_start + column, mask=mask, other=0.0).to(tl.float32)
-    if bias is not None:
-        values += tl.load(bias + column, mask=inside, other=0.0)
-    return values
+def _bias_tile(bias: Value, column: Value, mask: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Value:
+    """A whole tile: Triton would give one row another layout, and convert it through shared memory."""
+    if bias is None:
+        return 0.0
+    else:  # noqa: RET505  (Triton would compile what follows a return)
+        return tl.load(bias + tl.broadcast_to(column, (ROWS, COLUMNS)), mask=mask, other=0.0)
 
 
 @triton.jit
 def _activation_forward(
     x: Value, bias: Value, out: Value, twin: Value, state: Value, rows: Value, width: Value, stride: Value,
-    KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    mask = (row < rows) & (column < width)
-    values, _ = curve(_biased(x, bias, row * stride, column, mask, column < width), KIND)
+    column = (tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    first = (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64) * TILES * ROWS
+    shift = _bias_tile(bias, column, column < width, ROWS, COLUMNS)
     if KIND == "swiglu":
-        values *= _biased(x, bias, row * stride, column + width, mask, column < width)
-    note_largest(state, store(out, twin, state, row * width + column, values, mask))
+        value_shift = _bias_tile(bias, column + width, column < width, ROWS, COLUMNS)
+    factor, largest = twin_factor(state), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for tile in tl.range(TILES, num_stages=STAGES):
+        row = (first + tile * ROWS + tl.arange(0, ROWS))[:, None]
+        offsets, mask = row * stride + column, (row < rows) & (column < width)
+        values, _ = curve(tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) + shift, KIND)
+        if KIND == "swiglu":
+            values *= tl.load(x + offsets + width, mask=mask, other=0.0).to(tl.float32) + value_shift
+        largest = tl.maximum(largest, store(out, twin, factor, row * width + column, values, mask))
+    note_largest(state, largest)
 
 
 @triton.jit
 def _activation_backward(
     d_out: Value, x: Value, bias: Value, d_x: Value, twin: Value, state: Value, d_bias: Value, rows: Value,
     width: Value, stride: Value, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    column = channel[None, :]
+    channel = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
+    column, first = channel[None, :], (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64) * TILES * ROWS
+    shift = _bias_tile(bias, column, column < width, ROWS, COLUMNS)
+    if KIND == "swiglu":
+        value_shift = _bias_tile(bias, column + width, column < width, ROWS, COLUMNS)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     value_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    largest = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for tile in range(TILES):
-        row = ((tl.program_id(0).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
+    factor, largest = twin_factor(state), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for tile in tl.range(TILES, num_stages=STAGES):
+        row = (first + tile * ROWS + tl.arange(0, ROWS))[:, None]
         offsets, mask = row * stride + column, (row < rows) & (column < width)
         gradient = tl.load(d_out + row * width + column, mask=mask, other=0.0).to(tl.float32)
-        gate, slope = curve(_biased(x, bias, row * stride, column, mask, column < width), KIND)
+        gate, slope = curve(tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) + shift, KIND)
         if KIND == "swiglu":
-            largest = tl.maximum(largest, store(d_x, twin, state, offsets + width, gradient * gate, mask))
+            largest = tl.maximum(largest, store(d_x, twin, factor, offsets + width, gradient * gate, mask))
             value_sums += gradient * gate
-            gradient *= _biased(x, bias, row * stride, column + width, mask, column < width)
+            gradient *= tl.load(x + offsets + width, mask=mask, other=0.0).to(tl.float32) + value_shift
         gradient *= slope
-        largest = tl.maximum(largest, store(d_x, twin, state, offsets, gradient, mask))
+        largest = tl.maximum(largest, store(d_x, twin, factor, offsets, gradient, mask))
         sums += gradient
     note_largest(state, largest)
     if d_bias is not None:
@@ -78,12 +93,17 @@ def _activation_backward(
             tl.atomic_add(d_bias + width + channel, tl.sum(value_sums, 0), mask=channel < width, sem="relaxed")
 
 
+def _start(kernel: Any, tiling: Tiling, kind: str, x: Tensor, *tensors: Tensor | None) -> None:
+    rows, width = x.numel() // x.size(-1), x.size(-1) // (2 if kind == "swiglu" else 1)
+    tile, tiles = tile_rows(x, _COLUMNS, tiling.values), 2 if is_interpreted(x) else tiling.tiles
+    grid = (triton.cdiv(rows, tile * tiles) * triton.cdiv(width, _COLUMNS),)
+    sizes = {"ROWS": tile, "COLUMNS": _COLUMNS, "TILES": tiles, "STAGES": tiling.stages, "num_warps": tiling.warps}
+    launch(kernel, grid, *tensors, rows, width, x.size(-1), KIND=kind, **sizes)
+
+
 def activate(x: Tensor, bias: Tensor | None, kind: str, twin: Twin | None = None) -> Tensor:
     out = x.new_empty(*x.shape[:-1], x.size(-1) // (2 if kind == "swiglu" else 1))
-    rows, width, tile = x.numel() // x.size(-1), out.size(-1), tile_rows(x, _COLUMNS, _FORWARD.values)
-    grid = triton.cdiv(rows, tile), triton.cdiv(width, _COLUMNS)
-    tiling = {"KIND": kind, "ROWS": tile, "COLUMNS": _COLUMNS, "num_warps": _FORWARD.warps}
-    launch(_activation_forward, grid, x, bias, *outputs(out, twin), rows, width, x.size(-1), **tiling)
+    _start(_activation_forward, _FORWARD, kind, x, x, bias, *outputs(out, twin))
     return out
 
 
@@ -91,9 +111,6 @@ def activate_backward(
     d_out: Tensor, x: Tensor, bias: Tensor | None, kind: str, d_bias: Tensor | None, twin: Twin | None = None
 ) -> Tensor:
     """The bias's gradient is added to `d_bias`."""
-    d_x, rows, width = x.new_empty(x.shape), x.numel() // x.size(-1), d_out.size(-1)
-    tile, tiles = tile_rows(x, _COLUMNS, _BACKWARD.values), 2 if is_interpreted(x) else _BACKWARD.tiles
-    grid = triton.cdiv(rows, tile * tiles), triton.cdiv(width, _COLUMNS)
-    tiling = {"KIND": kind, "ROWS": tile, "COLUMNS": _COLUMNS, "TILES": tiles, "num_warps": _BACKWARD.warps}
-    launch(_activation_backward, grid, d_out, x, bias, *outputs(d_x, twin), d_bias, rows, width, x.size(-1), **tiling)
+    d_x = x.new_empty(x.shape)
+    _start(_activation_backward, _BACKWARD, kind, x, d_out, x, bias, *outputs(d_x, twin), d_bias)
     return d_x

@@ -15,132 +15,157 @@ from torch import Tensor
 from tenfold.backends.triton.kernels.launch import Value, amd_card, is_interpreted, launch
 
 MAX_HEAD_DIM = 128
+# A block's own positions, how many of the others it takes in a step, its warps, and the steps that load at once.
+_FORWARD, _QUERIES, _KEYS = (128, 64, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3)
+_HIDDEN, _LOG2_E = tl.constexpr(-1e30), tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _head(tensor: Value, head: Value, heads: Value, time: Value, stride: Value, DIM: tl.constexpr) -> Value:
+    """Its first token. `head` counts on through all rows."""
+    return tensor + (head // heads).to(tl.int64) * time * stride + head % heads * DIM
 
 
 @triton.jit
 def _tile(
-    head: Value, heads: Value, position: Value, time: Value, stride: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr,
+    head: Value, first: Value, time: Value, stride: Value, COUNT: tl.constexpr, DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> tuple[Value, Value]:  # fmt: skip
-    """Offsets and mask (positions, channels). `head` counts on through all rows."""
-    channel = tl.arange(0, CHANNELS)[None, :]
-    token = (head // heads).to(tl.int64) * time + position[:, None]
-    return token * stride + head % heads * DIM + channel, (position[:, None] < time) & (channel < DIM)
+    position, channel = tl.arange(0, COUNT)[:, None], tl.arange(0, CHANNELS)[None, :]
+    pointers = head + tl.cast(first, tl.int64) * stride + (position * stride + channel)
+    return pointers, (position < time - first) & (channel < DIM)
 
 
 @triton.jit
 def _load(
-    tensor: Value, head: Value, heads: Value, position: Value, time: Value, stride: Value, DIM: tl.constexpr,
+    head: Value, first: Value, time: Value, stride: Value, COUNT: tl.constexpr, DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> Value:  # fmt: skip
-    offsets, mask = _tile(head, heads, position, time, stride, DIM, CHANNELS)
-    return tl.load(tensor + offsets, mask=mask, other=0.0)
+    pointers, mask = _tile(head, first, time, stride, COUNT, DIM, CHANNELS)
+    return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
 def _store(
-    tensor: Value, values: Value, head: Value, heads: Value, position: Value, time: Value, DIM: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> None:  # fmt: skip
-    offsets, mask = _tile(head, heads, position, time, heads * DIM, DIM, CHANNELS)
-    tl.store(tensor + offsets, values, mask=mask)
+    tensor: Value, values: Value, head: Value, heads: Value, first: Value, time: Value, DIM: tl.constexpr
+) -> None:
+    own = _head(tensor, head, heads, time, heads * DIM, DIM)
+    pointers, mask = _tile(own, first, time, heads * DIM, values.shape[0], DIM, values.shape[1])
+    tl.store(pointers, values, mask=mask)
 
 
 @triton.jit
-def _dot(left: Value, right: Value) -> Value:
-    return tl.dot(left.to(right.dtype), right, input_precision="ieee")
+def _dot(left: Value, right: Value, sums: Value = None) -> Value:
+    return tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
 
 
 @triton.jit
 def _attention_forward(
     q: Value, k: Value, v: Value, out: Value, log_sums: Value, time: Value, heads: Value, group: Value, q_stride: Value,
-    k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr, OWN: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    start, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK, tl.program_id(1)  # the longest first
-    own = start + tl.arange(0, BLOCK)
-    queries = _load(q, head, heads, own, time, q_stride, DIM, CHANNELS)
-    top, total = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
-    result = tl.zeros((BLOCK, CHANNELS), tl.float32)
-    for first in range(0, start + 1, BLOCK):
-        seen = first + tl.arange(0, BLOCK)
-        keys = _load(k, head // group, heads // group, seen, time, k_stride, DIM, CHANNELS)
-        values = _load(v, head // group, heads // group, seen, time, v_stride, DIM, CHANNELS)
-        scores = tl.where(seen[None, :] <= own[:, None], _dot(queries, tl.trans(keys)) * scale, -1e30)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        top, total = new_top, total * shrink + tl.sum(weights, 1)
-        result = result * shrink[:, None] + _dot(weights, values)
-    _store(out, result / total[:, None], head, heads, own, time, DIM, CHANNELS)
-    tl.store(log_sums + head.to(tl.int64) * time + own, top + tl.log(total), mask=own < time)
+    """Scores and `log_sums` are in base two. Only the last tiles, on the diagonal, are masked."""
+    start, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1)  # the longest first
+    k, v = (
+        _head(k, head // group, heads // group, time, k_stride, DIM),
+        _head(v, head // group, heads // group, time, v_stride, DIM),
+    )
+    queries = _load(_head(q, head, heads, time, q_stride, DIM), start, time, q_stride, OWN, DIM, CHANNELS)
+    own, top, total = start + tl.arange(0, OWN), tl.full((OWN,), _HIDDEN, tl.float32), tl.zeros((OWN,), tl.float32)
+    result, scale = tl.zeros((OWN, CHANNELS), tl.float32), scale * _LOG2_E
+    for masked in tl.static_range(2):
+        for first in range(masked * start, start + masked * OWN, STEP):
+            scores = _dot(queries, tl.trans(_load(k, first, time, k_stride, STEP, DIM, CHANNELS)))
+            if masked:
+                scores = tl.where(first + tl.arange(0, STEP)[None, :] <= own[:, None], scores, _HIDDEN)
+            new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+            weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+            top, total = new_top, total * shrink + tl.sum(weights, 1)
+            result = _dot(weights, _load(v, first, time, v_stride, STEP, DIM, CHANNELS), result * shrink[:, None])
+    _store(out, result * (1 / total)[:, None], head, heads, start, time, DIM)
+    tl.store(log_sums + head.to(tl.int64) * time + own, top + tl.log2(total), mask=own < time)
 
 
 @triton.jit
 def _attention_queries(
     q: Value, k: Value, v: Value, out: Value, d_out: Value, log_sums: Value, deltas: Value, d_q: Value, time: Value,
     heads: Value, group: Value, q_stride: Value, k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr,
-    CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    start, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK, tl.program_id(1)
-    own = start + tl.arange(0, BLOCK)
-    queries = _load(q, head, heads, own, time, q_stride, DIM, CHANNELS)
-    gradient = _load(d_out, head, heads, own, time, heads * DIM, DIM, CHANNELS)
-    outputs = _load(out, head, heads, own, time, heads * DIM, DIM, CHANNELS)
-    delta = tl.sum(gradient.to(tl.float32) * outputs.to(tl.float32), 1)
+    start, head, dense = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1), heads * DIM
+    k, v = (
+        _head(k, head // group, heads // group, time, k_stride, DIM),
+        _head(v, head // group, heads // group, time, v_stride, DIM),
+    )
+    queries = _load(_head(q, head, heads, time, q_stride, DIM), start, time, q_stride, OWN, DIM, CHANNELS)
+    gradient = _load(_head(d_out, head, heads, time, dense, DIM), start, time, dense, OWN, DIM, CHANNELS)
+    outputs = _load(_head(out, head, heads, time, dense, DIM), start, time, dense, OWN, DIM, CHANNELS)
+    own, delta = start + tl.arange(0, OWN), tl.sum(gradient.to(tl.float32) * outputs.to(tl.float32), 1)
     tl.store(deltas + head.to(tl.int64) * time + own, delta, mask=own < time)
     log_sum = tl.load(log_sums + head.to(tl.int64) * time + own, mask=own < time, other=0.0)
-    result = tl.zeros((BLOCK, CHANNELS), tl.float32)
-    for first in range(0, start + 1, BLOCK):
-        seen = first + tl.arange(0, BLOCK)
-        keys = _load(k, head // group, heads // group, seen, time, k_stride, DIM, CHANNELS)
-        values = _load(v, head // group, heads // group, seen, time, v_stride, DIM, CHANNELS)
-        scores = tl.where(seen[None, :] <= own[:, None], _dot(queries, tl.trans(keys)) * scale, -1e30)
-        result += _dot(tl.exp(scores - log_sum[:, None]) * (_dot(gradient, tl.trans(values)) - delta[:, None]), keys)
-    _store(d_q, result * scale, head, heads, own, time, DIM, CHANNELS)
+    result = tl.zeros((OWN, CHANNELS), tl.float32)
+    for masked in tl.static_range(2):
+        for first in range(masked * start, start + masked * OWN, STEP):
+            keys = _load(k, first, time, k_stride, STEP, DIM, CHANNELS)
+            scores = _dot(queries, tl.trans(keys)) * (scale * _LOG2_E) - log_sum[:, None]
+            d_weights = _dot(gradient, tl.trans(_load(v, first, time, v_stride, STEP, DIM, CHANNELS)))
+            if masked:
+                scores = tl.where(first + tl.arange(0, STEP)[None, :] <= own[:, None], scores, _HIDDEN)
+            result = _dot(tl.exp2(scores) * (d_weights - delta[:, None]), keys, result)
+    _store(d_q, result * scale, head, heads, start, time, DIM)
 
 
 @triton.jit
 def _attention_keys(
     q: Value, k: Value, v: Value, d_out: Value, log_sums: Value, deltas: Value, d_k: Value, d_v: Value, time: Value,
     heads: Value, group: Value, q_stride: Value, k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr,
-    CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    start, key_head = tl.program_id(0) * BLOCK, tl.program_id(1)
-    own = start + tl.arange(0, BLOCK)
-    keys = _load(k, key_head, heads // group, own, time, k_stride, DIM, CHANNELS)
-    values = _load(v, key_head, heads // group, own, time, v_stride, DIM, CHANNELS)
-    d_keys, d_values = tl.zeros((BLOCK, CHANNELS), tl.float32), tl.zeros((BLOCK, CHANNELS), tl.float32)
+    start, key_head, key_heads = tl.program_id(0) * OWN, tl.program_id(1), heads // group
+    keys = _load(_head(k, key_head, key_heads, time, k_stride, DIM), start, time, k_stride, OWN, DIM, CHANNELS)
+    values = _load(_head(v, key_head, key_heads, time, v_stride, DIM), start, time, v_stride, OWN, DIM, CHANNELS)
+    d_keys, d_values = tl.zeros((OWN, CHANNELS), tl.float32), tl.zeros((OWN, CHANNELS), tl.float32)
     for member in range(group):
         head = key_head * group + member
-        for first in range(start, time, BLOCK):
-            seeing = first + tl.arange(0, BLOCK)
-            queries = _load(q, head, heads, seeing, time, q_stride, DIM, CHANNELS)
-            gradient = _load(d_out, head, heads, seeing, time, heads * DIM, DIM, CHANNELS)
-            log_sum = tl.load(log_sums + head.to(tl.int64) * time + seeing, mask=seeing < time, other=0.0)
-            delta = tl.load(deltas + head.to(tl.int64) * time + seeing, mask=seeing < time, other=0.0)
-            scores = tl.where(own[:, None] <= seeing[None, :], _dot(keys, tl.trans(queries)) * scale, -1e30)
-            weights = tl.exp(scores - log_sum[None, :])
-            d_values += _dot(weights, gradient)
-            d_keys += _dot(weights * (_dot(values, tl.trans(gradient)) - delta[None, :]), queries)
-    _store(d_k, d_keys * scale, key_head, heads // group, own, time, DIM, CHANNELS)
-    _store(d_v, d_values, key_head, heads // group, own, time, DIM, CHANNELS)
+        own_q, own_d_out = _head(q, head, heads, time, q_stride, DIM), _head(d_out, head, heads, time, heads * DIM, DIM)
+        for later in tl.static_range(2):
+            for first in range(start + later * OWN, time if later else start + OWN, STEP):
+                seeing = first + tl.arange(0, STEP)
+                queries = _load(own_q, first, time, q_stride, STEP, DIM, CHANNELS)
+                gradient = _load(own_d_out, first, time, heads * DIM, STEP, DIM, CHANNELS)
+                log_sum = tl.load(log_sums + head.to(tl.int64) * time + seeing, mask=seeing < time, other=0.0)
+                delta = tl.load(deltas + head.to(tl.int64) * time + seeing, mask=seeing < time, other=0.0)
+                scores = _dot(keys, tl.trans(queries)) * (scale * _LOG2_E) - log_sum[None, :]
+                d_weights = _dot(values, tl.trans(gradient))
+                if not later:
+                    scores = tl.where(start + tl.arange(0, OWN)[:, None] <= seeing[None, :], scores, _HIDDEN)
+                weights = tl.exp2(scores)
+                d_values = _dot(weights, gradient, d_values)
+                d_keys = _dot(weights * (d_weights - delta[None, :]), queries, d_keys)
+    _store(d_k, d_keys * scale, key_head, key_heads, start, time, DIM)
+    _store(d_v, d_values, key_head, key_heads, start, time, DIM)
 
 
-def _start(kernel: Any, heads: int, *tensors: Tensor) -> None:
+def _start(kernel: Any, tuned: tuple[int, int, int, int], heads: int, *tensors: Tensor) -> None:
     (q, k, v), (rows, time, _, dim) = tensors[:3], tensors[0].shape
     channels = max(16, triton.next_power_of_2(dim))
-    block = 64 if channels * q.itemsize <= 256 else 32
+    row_bytes = channels * q.itemsize
+    own, step, warps, stages = tuned if row_bytes <= 128 else (64, 64, 4, 2) if row_bytes <= 256 else (32, 32, 4, 2)
     if amd_card():  # the largest that spills no registers
-        block = 32 if channels * q.itemsize <= 128 and not amd_card().startswith("gfx11") else 16
-    block = 128 if is_interpreted(q) else block
+        own = step = 32 if row_bytes <= 128 and not amd_card().startswith("gfx11") else 16
+        warps, stages = 4, 1
+    own, step = (128, 64) if is_interpreted(q) else (own, step)
     sizes = time, q.size(2), q.size(2) // k.size(2), q.stride(1), k.stride(1), v.stride(1), dim**-0.5
-    grid = triton.cdiv(time, block), rows * heads
-    launch(kernel, grid, *tensors, *sizes, DIM=dim, CHANNELS=channels, BLOCK=block, num_stages=1 if amd_card() else 2)
+    tiling = {"DIM": dim, "CHANNELS": channels, "OWN": own, "STEP": step, "num_warps": warps, "num_stages": stages}
+    launch(kernel, (triton.cdiv(time, own), rows * heads), *tensors, *sizes, **tiling)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, log_sums = q.new_empty(q.shape), torch.empty(q.size(0), q.size(2), q.size(1), device=q.device)
-        _start(_attention_forward, q.size(2), q, k, v, out, log_sums)
+        _start(_attention_forward, _FORWARD, q.size(2), q, k, v, out, log_sums)
         ctx.save_for_backward(q, k, v, out, log_sums)
         return out
 
@@ -148,8 +173,8 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (q, k, v, out, log_sums), d_out = ctx.saved_tensors, d_out.contiguous()
         d_q, d_k, d_v, deltas = (like.new_empty(like.shape) for like in (q, k, v, log_sums))
-        _start(_attention_queries, q.size(2), q, k, v, out, d_out, log_sums, deltas, d_q)
-        _start(_attention_keys, k.size(2), q, k, v, d_out, log_sums, deltas, d_k, d_v)
+        _start(_attention_queries, _QUERIES, q.size(2), q, k, v, out, d_out, log_sums, deltas, d_q)
+        _start(_attention_keys, _KEYS, k.size(2), q, k, v, d_out, log_sums, deltas, d_k, d_v)
         return d_q, d_k, d_v
 
 

@@ -29,8 +29,7 @@ from tenfold.backends.triton.kernels.launch import (
 from tenfold.backends.triton.kernels.norm import Norm, normalized
 from tenfold.model.cache import LayerCache
 
-_NORMED, _PLAIN, _ATTEND = Tiling(4096), Tiling(4096), Tiling(8192, 8)
-_EARLY = False
+_NORMED, _PLAIN, _ATTEND = Tiling(8192, 2), Tiling(16384, 8), Tiling(16384, 8)
 
 
 class Matrix(NamedTuple):
@@ -40,22 +39,15 @@ class Matrix(NamedTuple):
 
 
 @triton.jit
-def _begin(OVERLAP: tl.constexpr) -> None:
-    if OVERLAP == 2:
-        gdc_launch_dependents()
-
-
-@triton.jit
 def _wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
-    if OVERLAP == 1:
         gdc_launch_dependents()
 
 
 def _overlap(like: Tensor) -> dict[str, bool]:
     return (
-        {"OVERLAP": 1 + _EARLY, "launch_pdl": True}
+        {"OVERLAP": True, "launch_pdl": True}
         if not is_interpreted(like) and overlaps_launches()
         else {"OVERLAP": False}
     )
@@ -70,19 +62,27 @@ def _vector(values: Value, index: Value, mask: Value, default: tl.constexpr) -> 
 
 
 @triton.jit
+def _widened(weights: Value) -> Value:
+    """An integer goes into the low bits of 1.5 x 2^23, since a GPU converts slower than it adds."""
+    if weights.dtype == tl.int8:
+        weights = (weights.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    return weights.to(tl.float32)
+
+
+@triton.jit
 def _matvec(
     x: Value, gain: Value, shift: Value, weight: Value, scales: Value, bias: Value, residual: Value, out: Value,
     rows: Value, outputs: Value, size: Value, eps: Value, CENTRED: tl.constexpr, KIND: tl.constexpr,
     OUTPUTS: tl.constexpr, SIZE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    _begin(OVERLAP)
     row, output = (tl.program_id(0) % rows).to(tl.int64), tl.program_id(0) // rows * OUTPUTS + tl.arange(0, OUTPUTS)
-    column, inside = tl.arange(0, SIZE)[None, :], output < outputs
+    # Four to a thread, as fp32 inputs lie. With more, Triton would convert those through shared memory.
+    column, inside = tl.max_contiguous(tl.arange(0, SIZE), 4)[None, :], output < outputs
     own, mask = weight + output.to(tl.int64)[:, None] * size + column, inside[:, None] & (column < size)
-    weights = tl.load(own, mask=mask, other=0)
+    weights = _widened(tl.load(own, mask=mask, other=0))
     scale, offset = _vector(scales, output, inside, 1.0), _vector(bias, output, inside, 0.0)
     if KIND == "swiglu":
-        value_weights = tl.load(own + tl.cast(outputs, tl.int64) * size, mask=mask, other=0)
+        value_weights = _widened(tl.load(own + tl.cast(outputs, tl.int64) * size, mask=mask, other=0))
     gains, shifts = _vector(gain, column, column < size, 1.0), _vector(shift, column, column < size, 0.0)
     _wait_for_inputs(OVERLAP)
     values = tl.load(x + row * size + column, mask=column < size, other=0.0).to(tl.float32)
@@ -90,12 +90,12 @@ def _matvec(
     if gain is not None:
         values, _ = normalized(values, column < size, size, eps, CENTRED)
         values = values * gains + shifts
-    sums = tl.sum(weights.to(tl.float32) * values, 1) * scale + offset
+    sums = tl.sum(weights * values, 1) * scale + offset
     if KIND != "":
         sums, _slope = curve(sums, KIND)
     if KIND == "swiglu":
         scale, offset = _vector(scales, output + outputs, inside, 1.0), _vector(bias, output + outputs, inside, 0.0)
-        sums *= tl.sum(value_weights.to(tl.float32) * values, 1) * scale + offset
+        sums *= tl.sum(value_weights * values, 1) * scale + offset
     tl.store(out + row * outputs + output, sums + stream, mask=inside)
 
 
@@ -128,7 +128,6 @@ def _attend(
     values: Value, out: Value, heads: Value, group: Value, slots: Value, eps: Value, scale: Value, DIM: tl.constexpr,
     CHANNELS: tl.constexpr, SLOTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    _begin(OVERLAP)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     key_heads, channel = heads // group, tl.arange(0, CHANNELS)[None, :]
     inside, own = channel < DIM, qkv + row * (heads + 2 * key_heads) * DIM

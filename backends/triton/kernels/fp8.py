@@ -14,7 +14,7 @@ from tenfold.backends.triton.kernels.launch import Tiling, Value, amd_card, laun
 
 # A twin's state, each in a 16-byte line of its own, which is how BLAS wants a scale.
 SCALE, SEEN, LIMIT, STATE = 0, 4, 8, 12
-_TRANSPOSE = Tiling(128)
+_TRANSPOSE = Tiling(128, 8)
 
 
 @dataclass
@@ -50,18 +50,22 @@ def outputs(tensor: Tensor | None, twin: Twin | None) -> tuple[Tensor | None, Te
 
 
 @triton.jit
-def scaled(values: Value, state: Value) -> Value:
-    limit = tl.load(state + 8)
-    return tl.minimum(tl.maximum(values * (1 / tl.load(state)), -limit), limit)
+def twin_factor(state: Value) -> tuple[Value, Value]:
+    """What a twin's values are multiplied by, and their limit. Loaded once, before a kernel's loop."""
+    if state is None:
+        return 1.0, 1.0
+    else:  # noqa: RET505  (Triton would compile what follows a return)
+        return 1 / tl.load(state), tl.load(state + 8)
 
 
 @triton.jit
-def store(out: Value, twin: Value, state: Value, offsets: Value, values: Value, mask: Value) -> Value:
+def store(out: Value, twin: Value, factor: Value, offsets: Value, values: Value, mask: Value) -> Value:
     """Gives the magnitudes, for `note_largest`."""
     if out is not None:
         tl.store(out + offsets, values, mask=mask)
     if twin is not None:
-        tl.store(twin + offsets, scaled(values, state).to(twin.dtype.element_ty), mask=mask)
+        scaled = tl.clamp(values * factor[0], -factor[1], factor[1])
+        tl.store(twin + offsets, scaled.to(twin.dtype.element_ty), mask=mask)
     return tl.where(mask, tl.abs(values), 0.0)
 
 
@@ -81,8 +85,9 @@ def _cast_both_ways(
     column = (tl.program_id(1).to(tl.int64) * SIDE + tl.arange(0, SIDE))[None, :]
     mask = (row < rows) & (column < columns)
     values = tl.load(source + row * columns + column, mask=mask, other=0.0).to(tl.float32)
-    note_largest(state, store(None, twin, state, row * columns + column, values, mask))
-    tl.store(transposed + column * rows + row, scaled(values, state).to(twin.dtype.element_ty), mask=mask)
+    factor = twin_factor(state)
+    store(None, transposed, factor, column * rows + row, values, mask)
+    note_largest(state, store(None, twin, factor, row * columns + column, values, mask))
 
 
 def cast_both_ways(weight: Tensor, twin: Twin, transposed: Tensor) -> None:

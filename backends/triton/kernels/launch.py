@@ -16,6 +16,7 @@ class Tiling(NamedTuple):
     values: int  # in a tile
     warps: int = 4
     tiles: int = 1  # that a block goes through in turn
+    stages: int = 1  # of those, how many are loading at once
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tenfold.backends.triton.kernels.launch import Tiling, Value, launch, tile_rows
 
-_TILING = Tiling(4096, 8)
+_TILING = Tiling(8192, 8)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store
+from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store, twin_factor
 from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows, warps_for
 
 MAX_WIDTH = 16_384
@@ -40,9 +40,9 @@ def _norm_forward(
     state: Value, rows: Value, width: Value, eps: Value, CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = tl.arange(0, WIDTH)[None, :]
+    column = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))  # so that gains lie as the rows do
     offsets, mask = row * width + column, (row < rows) & (column < width)
-    values = tl.load(x + offsets, mask=mask, other=0.0)
+    factor, values = twin_factor(state), tl.load(x + offsets, mask=mask, other=0.0)
     if branch is not None:
         values += tl.load(branch + offsets, mask=mask, other=0.0).to(tl.float32)
         if branch_bias is not None:
@@ -52,42 +52,50 @@ def _norm_forward(
     values *= tl.load(gain + column, mask=column < width, other=0.0)
     if bias is not None:
         values += tl.load(bias + column, mask=column < width, other=0.0)
-    note_largest(state, store(out, twin, state, offsets, values, mask))
+    note_largest(state, store(out, twin, factor, offsets, values, mask))
+
+
+@triton.jit
+def _means(first: Value, second: Value, width: Value) -> tuple[Value, Value]:
+    """Of each row, in one exchange between the block's warps."""
+    one, other = tl.split(tl.sum(tl.join(first, second), 1) / width)
+    return one[:, None], other[:, None]
 
 
 @triton.jit
 def _norm_backward(
     d_out: Value, d_total: Value, total: Value, gain: Value, d_x: Value, d_branch: Value, twin: Value, state: Value,
     d_gain: Value, d_bias: Value, d_branch_bias: Value, rows: Value, width: Value, eps: Value, CENTRED: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, TILES: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, TILES: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     channel = tl.arange(0, WIDTH)
-    column = channel[None, :]
+    column = tl.broadcast_to(channel[None, :], (ROWS, WIDTH))
     gains = tl.load(gain + column, mask=column < width, other=0.0)
     gain_sums = tl.zeros((ROWS, WIDTH), tl.float32)
     bias_sums = tl.zeros((ROWS, WIDTH), tl.float32)
     branch_sums = tl.zeros((ROWS, WIDTH), tl.float32)
-    largest = tl.zeros((ROWS, WIDTH), tl.float32)
-    for tile in range(TILES):
+    factor, largest = twin_factor(state), tl.zeros((ROWS, WIDTH), tl.float32)
+    for tile in tl.range(TILES, num_stages=STAGES):
         row = ((tl.program_id(0).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
         offsets, mask = row * width + column, (row < rows) & (column < width)
         # Every load starts before the first sum, which stalls the block.
         gradient = tl.load(d_out + offsets, mask=mask, other=0.0).to(tl.float32)
         if d_total is not None:
             passed_on = tl.load(d_total + offsets, mask=mask, other=0.0)
-        unit, inverse = normalized(tl.load(total + offsets, mask=mask, other=0.0), mask, width, eps, CENTRED)
-        gain_sums += gradient * unit
-        bias_sums += gradient
-        gradient *= gains
-        along = unit * (tl.sum(gradient * unit, 1) / width)[:, None]
+        values, scaled = tl.load(total + offsets, mask=mask, other=0.0), gradient * gains
         if CENTRED:
-            along += (tl.sum(gradient, 1) / width)[:, None]
-        gradient = (gradient - along) * inverse
+            mean, scaled_mean = _means(values, scaled, width)
+            values, scaled = tl.where(mask, values - mean, 0.0), scaled - scaled_mean
+        variance, along = _means(values * values, scaled * values, width)
+        inverse = tl.rsqrt(variance + eps)
+        gain_sums += gradient * values * inverse
+        bias_sums += gradient
+        gradient = (scaled - values * (along * inverse * inverse)) * inverse
         if d_total is not None:
             gradient += passed_on
         branch_sums += gradient
         tl.store(d_x + offsets, gradient, mask=mask)
-        largest = tl.maximum(largest, store(d_branch, twin, state, offsets, gradient, mask))
+        largest = tl.maximum(largest, store(d_branch, twin, factor, offsets, gradient, mask))
     note_largest(state, largest)
     tl.atomic_add(d_gain + channel, tl.sum(gain_sums, 0), mask=channel < width, sem="relaxed")
     if d_bias is not None:
@@ -136,5 +144,7 @@ def add_norm_backward(
     )
     tensors = d_out, d_total, total, norm.gain, d_x, *outputs(d_branch, twin), *sums
     grid = (triton.cdiv(rows, tiles * tiling["ROWS"]),)
-    launch(_norm_backward, grid, *tensors, rows, total.size(-1), norm.eps, TILES=tiles, **tiling)
+    launch(
+        _norm_backward, grid, *tensors, rows, total.size(-1), norm.eps, TILES=tiles, STAGES=_BACKWARD.stages, **tiling
+    )
     return d_x, d_branch

@@ -7,6 +7,7 @@ from kernels.attention_gpu import attend_on_gpu
 from kernels.decoding_gpu import AttendCache
 from kernels.gpu import Arguments, Kernel, Launcher, Shared, Sums, Thread
 from kernels.matmul_gpu import multiply_on_gpu
+from kernels.rows_gpu import Loss, Norm, NormGradients
 from kernels.sums_gpu import sum_columns_on_gpu
 from kernels.tiles import at
 from std.ffi import external_call
@@ -110,9 +111,17 @@ def run[radeon: Bool](gpu: Emulated[radeon], kernel: Int, given: Arguments) rais
     elif kernel == 8:
         gpu.launch[AttendCache[DType.float32]](Int(given[10]), given)
     elif kernel == 9:
-        sum_columns_on_gpu[DType.bfloat16](
+        sum_columns_on_gpu[DType.bfloat16, False](
             gpu, Int(given[0]), Int(given[1]), Int(given[2]), Int(given[3]), Int(given[4]), Int(given[5])
         )
+    comptime for i in range(2):  # LayerNorm's form on whole vectors, and RMSNorm's at an odd width
+        comptime width = 1032 if i == 0 else 13
+        if kernel == 10 + i:
+            gpu.launch[Norm[DType.bfloat16, width, i == 0]](Int(given[5]), given)
+        elif kernel == 12 + i:
+            gpu.launch[NormGradients[DType.bfloat16, width, i == 0, i == 0]](Int(given[8]), given)
+        elif kernel == 14 + i:
+            gpu.launch[Loss[DType.bfloat16, 4101, i == 1]](Int(given[3]), given)
     comptime for i in range(6):  # the three products of a linear layer, on matrix units and then tiled
         if kernel == 2 + i:
             multiply_on_gpu[DType.bfloat16 if i < 3 else DType.float32, i % 3 == 2, i % 3 == 0, False](

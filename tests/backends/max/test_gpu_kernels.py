@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from support import ROOT, needs_max
-from tenfold.model.operations import written_out_attention
+from tenfold.model.operations import IGNORE, written_out_attention
 
 pytestmark = [needs_max, pytest.mark.slow]
 FORWARD, BACKWARD, MATRIX_UNITS, TILED, ATTEND_CACHE, COLUMN_SUMS = 0, 1, 2, 5, 8, 9
+NORM, NORM_GRADIENTS, LOSSES, LOSS_GRADIENT = 10, 12, 14, 15
 
 
 @pytest.fixture(scope="module")
@@ -108,3 +110,36 @@ def test_column_sums(launch, rows, columns):
     x, sums, scratch = memory.random(rows, columns), *(memory.empty(n, columns, dtype=torch.float32) for n in (1, 3))
     launch(COLUMN_SUMS, sums, scratch, x, rows, columns, 3)
     memory.assert_matches([sums[0]], [x.double().sum(0)])
+
+
+@pytest.mark.parametrize(("form", "width"), [(0, 1032), (1, 13)], ids=["LayerNorm", "RMSNorm"])
+def test_a_norm_and_its_gradients(launch, form, width):
+    wide, narrow = Fenced(torch.float32), Fenced(torch.bfloat16)
+    x, added, gain, bias = wide.random(5, width).add_(3), wide.random(5, width), wide.random(width), wide.random(width)
+    output, gradient = narrow.empty(5, width), narrow.random(5, width)
+    figures, d_x, sums = wide.empty(5, 2), wide.empty(5, width), wide.empty(2, 2, width)
+    launch(NORM + form, output, figures, x, gain, bias, 5, torch.tensor([0.1]))
+    launch(NORM_GRADIENTS + form, d_x, sums, gradient, x, figures, gain, added, 5, 2)
+    exact = [tensor.double().requires_grad_() for tensor in (x, gain, bias)]
+    expected = (F.rms_norm if form else F.layer_norm)(exact[0], (width,), exact[1], eps=0.1) + exact[2]
+    narrow.assert_matches([output], [expected.detach()])
+    wide.assert_matches(
+        [d_x if form else d_x - added, *sums.sum(0)], torch.autograd.grad(expected, exact, gradient.double())
+    )
+
+
+def test_the_loss_and_its_gradient(launch):
+    memory, targets = Fenced(torch.bfloat16), torch.tensor([4100, IGNORE, 0])
+    logits, gradient, losses = (
+        memory.random(3, 4101).sub_(9),
+        memory.empty(3, 4101),
+        memory.empty(3, dtype=torch.float32),
+    )
+    launch(LOSSES, losses, logits, targets, 3)
+    launch(LOSS_GRADIENT, gradient, logits, targets, 3, torch.tensor([0.5]))
+    expected = F.cross_entropy(exact := logits.double().requires_grad_(), targets, reduction="none")
+    torch.testing.assert_close(losses, expected.detach().float())
+    torch.testing.assert_close(
+        gradient, torch.autograd.grad(expected.sum() / 2, exact)[0].bfloat16(), atol=1e-9, rtol=1e-2
+    )
+    memory.assert_matches([], [])
