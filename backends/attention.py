@@ -1,13 +1,16 @@
 """Which of PyTorch's attention kernels trains this model on this device: probed, timed and then pinned."""
 
 import functools
+import math
 import time
 import warnings
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tenfold.backends.choices import Choices
 from tenfold.backends.device import DTYPES, Device, is_out_of_memory
 from tenfold.errors import UnsupportedError, require_choice
 from tenfold.model.config import ModelConfig
@@ -44,7 +47,6 @@ PYTORCH_FUSED = ("flash", "cudnn", "efficient")
 decode_attention = _pinned(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
 _PROBE_TOKENS = 65_536  # with less work on a fast card, the probe times the host and its choice is chance
-_MARGIN = 0.95  # a later kernel must win clearly, so that noise does not change the choice between runs
 
 
 def check_attention_option(asked: str) -> None:
@@ -63,17 +65,27 @@ def choose_attention(asked: str, config: ModelConfig, device: Device, precision:
         require_mojo_attention(target_of(device), precision, config.head_dim)
         require_installed()
         return asked
-    best, best_seconds = "written_out", float("inf")
-    for name in PYTORCH_FUSED if asked == "auto" else (asked,):
-        seconds = time_kernel(KERNELS[name], config, device, precision)
-        if seconds < _MARGIN * best_seconds:
-            best, best_seconds = name, seconds
-    if asked not in ("auto", best):
+    if asked == "auto":
+        return fastest_attention(
+            Choices(device), {name: KERNELS[name] for name in PYTORCH_FUSED}, config, device, precision
+        )
+    if time_kernel(KERNELS[asked], config, device, precision) == math.inf:
         raise UnsupportedError(
             f"PyTorch has no {asked} attention for this model in {precision} on {device.name}. "
             "Use backend.attention=auto."
         )
-    return best
+    return asked
+
+
+def fastest_attention(
+    choices: Choices, kernels: Mapping[str, Attend], config: ModelConfig, device: Device, precision: str, form: str = ""
+) -> str:
+    """`written_out` if none of them runs."""
+    work = f"attention {precision} {config.context, config.heads, config.key_heads, config.head_dim} {form}"
+    timers = {
+        name: functools.partial(time_kernel, kernel, config, device, precision) for name, kernel in kernels.items()
+    }
+    return choices.fastest(work.rstrip(), {"written_out": lambda: math.inf, **timers})
 
 
 @torch.enable_grad()

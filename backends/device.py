@@ -1,6 +1,7 @@
 """The device that runs the work: its name, its memory and the precisions it is good at."""
 
 import gc
+import os
 import platform
 import re
 import resource
@@ -20,6 +21,7 @@ DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, 
 # The driver's context, kernels and graphs live outside torch's allocator, and a memory cap has to cover them too.
 _DRIVER_BYTES = GIB
 _RADEONS_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+_KERNEL_SWITCHES = ("TORCH_", "PYTORCH_", "HSA_", "HIP", "ROCBLAS_", "NVIDIA_TF32", "CUBLAS")
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,11 @@ def open_device(asked: str = "auto", memory_gib: float | None = None) -> Device:
     allowed = properties.total_memory if cap is None else max(0, cap - _DRIVER_BYTES)
     torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / properties.total_memory), index)
     return Device(torch.device("cuda", index), properties.name, cap, asked == "auto")
+
+
+def kernel_switches() -> dict[str, str]:
+    """The environment's variables that decide which kernels run."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_SWITCHES)}
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

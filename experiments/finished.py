@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from tenfold import storage
+from tenfold.backends.device import kernel_switches
 from tenfold.errors import UserError
-from tenfold.experiments.gate.memo import kernel_switches
 from tenfold.experiments.provenance import source_fingerprint, versions
 from tenfold.experiments.records import Record
 from tenfold.experiments.runner import results_dir

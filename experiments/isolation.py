@@ -1,13 +1,13 @@
 """One cell in a process of its own, where a crash or a hang ends only that cell."""
 
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
@@ -18,15 +18,28 @@ from tenfold.experiments.runner import results_dir, run_cell, save
 from tenfold.experiments.settings import Settings
 from tenfold.pipeline.interrupts import StopRequest, exit_with_parent, raise_on_sigterm
 
+_LIBRARIES = ["torch", "torch._dynamo", "pandas", "tokenizers"]
+
+
+@contextmanager
+def libraries_loaded() -> Iterator[None]:
+    """Cells are forked from a process that has imported these and touched no device, which spares each one seconds."""
+    multiprocessing.set_forkserver_preload(_LIBRARIES)
+    try:
+        yield
+    finally:
+        # It holds this moment's environment and standard streams, which a later sweep must not inherit.
+        with suppress(AttributeError):
+            multiprocessing.forkserver._forkserver._stop()  # type: ignore[attr-defined]
+
 
 def run_apart(
     settings: Settings, placement: Placement, record: Record, stop: StopRequest, environment: Mapping[str, str]
 ) -> Record:
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
     beats = context.RawValue("q", 0)
-    process = context.Process(target=_cell, args=(settings, placement, record, beats))
-    with patch.dict(os.environ, environment):
-        process.start()
+    process = context.Process(target=_cell, args=(settings, placement, record, beats, {**environment}))
+    process.start()
     seen, deadline, hung = -1, 0.0, False
     while process.is_alive():
         if beats.value != seen:
@@ -59,10 +72,11 @@ def _kill_with_children(pid: int | None) -> None:
                 process.kill()
 
 
-def _cell(settings: Settings, placement: Placement, record: Record, beats: Any) -> None:
+def _cell(settings: Settings, placement: Placement, record: Record, beats: Any, environment: Mapping[str, str]) -> None:
     def beat() -> None:
         beats.value += 1
 
+    os.environ.update(environment)
     exit_with_parent()
     raise_on_sigterm()
     console.on_progress.append(beat)

@@ -22,6 +22,7 @@ from tenfold.pipeline.pretrain import TextWindows, fit_vocabulary
 from tenfold.pipeline.training.fitting import fit_trainer, require_room_for_state
 
 PARTS = ("GEMM", "attention", "elementwise", "optimiser", "data", "idle")
+_MOJO = "Mojo kernels"  # MAX names them by a hash, so attention cannot be told from the norms and the loss
 _STEPS = 2
 # By an operation's name on a CPU, and by a kernel's on a GPU. The first match counts.
 _SIGNS = {
@@ -29,6 +30,7 @@ _SIGNS = {
     "optimiser": r"adam|multi_tensor_apply",
     "GEMM": r"^aten::(add|b|_scaled_)?mm$|gemm|gemv|nvjet|cutlass|xmma|cijk_|matmul|splitk|^_product",
     "data": r"^memcpy htod",
+    _MOJO: r"^mojo_pkg",
 }
 
 
@@ -92,6 +94,8 @@ def run_profile(cell: Cell) -> None:
             f"PyTorch's profiler saw no kernel on {backend.device.name}. Check its driver's tracing."
         )
     parts = {part: sum(taken for (own, _), taken in busy.items() if own == part) / _STEPS for part in PARTS}
+    if mojo := sum(taken for (own, _), taken in busy.items() if own == _MOJO):
+        parts[_MOJO] = mojo / _STEPS
     parts["data"] += loading
     parts["idle"] = max(0.0, wall - sum(parts.values()))
     trace = Path(settings.results_dir).expanduser() / "traces" / f"{record.id}.json"
@@ -99,7 +103,7 @@ def run_profile(cell: Cell) -> None:
         profiler.export_chrome_trace(str(draft))
     total, record.tokens_per_step = sum(parts.values()), data.tokens_per_step
     record.metrics = {"step_seconds": total, "trace": trace.name}
-    if "written_out" not in record.provider:  # there, attention is products and elementwise work like any other
+    if parts["attention"] and "written_out" not in record.provider:  # where it has no kernel of its own
         record.metrics["attention_bound"] = total / (total - parts["attention"])
     record.raw = {
         "parts": parts,

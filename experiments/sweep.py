@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from tenfold.console import say
 from tenfold.experiments import finished
 from tenfold.experiments.cell import Placement
-from tenfold.experiments.isolation import run_apart
+from tenfold.experiments.isolation import libraries_loaded, run_apart
 from tenfold.experiments.records import Record, new_id
 from tenfold.experiments.runner import results_dir, start_record
 from tenfold.experiments.settings import STAGES, GateConfig, Settings
@@ -29,7 +29,7 @@ def run_sweep(cells: Sequence[Settings]) -> int:
     # Later stages all take the first checkpoint that this sweep made of their model, so they start from the same.
     sources: dict[tuple[object, str], Path] = {}
     records, sweep_id = [], new_id()
-    with deferred_signals() as stop:
+    with libraries_loaded(), deferred_signals() as stop:
         for number, asked in enumerate(ordered, start=1):
             settings = replace(asked, comparison=asked.comparison or comparison)
             record = start_record(settings)

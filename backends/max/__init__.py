@@ -146,7 +146,8 @@ class MaxBackend:
         block = 12 * config.width + size * (2 * config.width + config.qkv_width + config.up_width + config.hidden_width)
         block += size * scores
         kept = config.layers * 4 * config.width + block if checkpointing else config.layers * block
-        return kept + max(16 * config.vocab_size, block + 16 * scores)
+        fused_loss = self.for_gpu and self.mojo_matmul and self.precision == "bf16"
+        return kept + max((4 if fused_loss else 16) * config.vocab_size, block + 16 * scores)
 
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
         runtime = self._runtime(config, "train")

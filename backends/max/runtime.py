@@ -1,6 +1,7 @@
 """Compiled programs on a device, and torch's memory as MAX sees it. This needs MAX's runtime, and not its compiler."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -27,7 +28,12 @@ class Runtime:
         self.programs = session.init_all(engine.read(path))
 
     def __call__(self, name: str, *inputs: Buffer) -> list[Buffer]:
-        return self.programs[name].execute(*inputs)
+        try:
+            return self.programs[name].execute(*inputs)
+        except (RuntimeError, ValueError) as error:
+            if re.search(r"out.of.memory", str(error), re.IGNORECASE):
+                raise MemoryError(str(error)) from None
+            raise
 
     def capture(self, replays: list[Callable[[], None]], name: str, *inputs: Buffer) -> list[Buffer]:
         """Records the call as a device graph, whose replay it adds to `replays`. Each replay fills these outputs."""

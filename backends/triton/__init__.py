@@ -3,12 +3,12 @@
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tenfold.backends.attention import KERNELS, PYTORCH_FUSED, choose_attention, decode_attention, time_kernel
+from tenfold.backends.attention import KERNELS, PYTORCH_FUSED, choose_attention, decode_attention, fastest_attention
 from tenfold.backends.benchmarks import Case, Contender
 from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.eager import checkpoint_blocks, set_attention
@@ -36,6 +36,16 @@ class Options:
     def __post_init__(self) -> None:
         require_choice("backend.attention", self.attention, ("auto", "triton", *PYTORCH_FUSED))
         require_choice("backend.matmul", self.matmul, ("auto", "triton", "vendor"))
+
+
+def _with_copied_gradients(attend: Attend) -> Attend:
+    def timed(*given: Any) -> torch.Tensor:
+        heads = [tensor.view_as(tensor) for tensor in given[:3]]
+        for tensor in heads:
+            tensor.register_hook(torch.clone)
+        return attend(heads[0], heads[1], heads[2], None)
+
+    return timed
 
 
 class TritonBackend:
@@ -87,6 +97,7 @@ class TritonBackend:
 
     def _attention(self, config: ModelConfig) -> tuple[str, Attend]:
         from tenfold.backends.triton.kernels.attention import MAX_HEAD_DIM, flash_attention
+        from tenfold.backends.triton.lowering import reads_projection
 
         name, fits, kernels = (
             self.options.attention,
@@ -100,10 +111,10 @@ class TritonBackend:
         if name in PYTORCH_FUSED or not fits:
             name = choose_attention(name, config, self.device, self.base)
         elif name == "auto" and self._choices:
-            work = f"attention {self.base} {config.context, config.heads, config.key_heads, config.head_dim}"
-            names = (*PYTORCH_FUSED, "triton")
-            timers = {name: partial(time_kernel, kernels[name], config, self.device, self.base) for name in names}
-            name = self._choices.fastest(work, timers)
+            packs = reads_projection(config)  # then ours writes the gradient in place, where theirs is copied
+            rivals = {name: _with_copied_gradients(KERNELS[name]) if packs else KERNELS[name] for name in PYTORCH_FUSED}
+            rivals["triton"] = flash_attention
+            name = fastest_attention(self._choices, rivals, config, self.device, self.base, "packed" * packs)
         else:
             name = "triton"
         return name, kernels[name]
@@ -121,6 +132,8 @@ class TritonBackend:
     def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
         size = DTYPES[self.base].itemsize
         block = 8 * config.width + size * (3 * config.width + config.qkv_width + config.up_width + config.hidden_width)
+        if self.precision == "fp8":  # three of the products keep only their inputs' twins
+            block -= (size - 1) * (2 * config.width + config.hidden_width)
         block += size * config.qkv_width * (config.qk_norm or config.positions == "rotary")
         kept = config.layers * (8 + size) * config.width + block if checkpointing else config.layers * block
         # The weights' casts are no activation, but they are spread here over a step of 16 sequences.
@@ -169,7 +182,7 @@ class TritonBackend:
         from tenfold.backends.triton.decoder import TritonDecoder
 
         model = set_attention(build_model(config, weights, self.device.torch), decode_attention)
-        return TritonDecoder(model, batch, self.device, self.base, self.quantized, self.captured)
+        return TritonDecoder(model, batch, self.device, self.base, self.quantized, self.captured, self._choices)
 
     def contenders(self, cases: Sequence[Case]) -> list[tuple[Case, Contender]]:
         self.check("evaluate")

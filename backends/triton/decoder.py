@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from triton.testing import do_bench
 
+from tenfold.backends.capture import capture
+from tenfold.backends.choices import Choices
 from tenfold.backends.device import Device
 from tenfold.backends.torch_decoder import FixedShapeDecoder
-from tenfold.backends.triton.kernels.decoding import Matrix, attend, matvec
+from tenfold.backends.triton.kernels.decoding import LAYOUTS, PORTABLE, Layout, Matrix, attend, matvec
 from tenfold.backends.triton.kernels.norm import Norm
 from tenfold.backends.triton.operations import norm_of, shapings
 from tenfold.model.cache import LayerCache
@@ -47,14 +50,15 @@ class _Branch:
     """Its product waits for the residual that it is added to."""
 
     matrix: Matrix
+    layout: Layout
     x: Tensor
 
     def __radd__(self, residual: Tensor) -> Tensor:
-        return matvec(self.x, self.matrix, residual=residual)
+        return matvec(self.x, self.matrix, residual=residual, layout=self.layout)
 
 
-def _project(matrix: Matrix, kind: str, normed: _Normed) -> Tensor:
-    return matvec(normed.x.contiguous(), matrix, normed.norm, kind)
+def _project(matrix: Matrix, kind: str, layout: Layout, normed: _Normed) -> Tensor:
+    return matvec(normed.x.contiguous(), matrix, normed.norm, kind, layout=layout)
 
 
 def _mix(attention: Attention, qkv: Tensor, positions: Tensor, rotary: Rotary | None, cache: LayerCache) -> Tensor:
@@ -62,7 +66,7 @@ def _mix(attention: Attention, qkv: Tensor, positions: Tensor, rotary: Rotary | 
     return attend(qkv, query, key, positions, cache)
 
 
-def _lower(int8: dict[str, tuple[Tensor, Tensor]], model: Transformer) -> Transformer:
+def _lower(int8: dict[str, tuple[Tensor, Tensor]], layout: Layout, model: Transformer) -> Transformer:
     twin: Any = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     matrices = {
         layer: Matrix(*int8[name], layer.bias) if name in int8 else Matrix(layer.weight, None, layer.bias)
@@ -72,23 +76,44 @@ def _lower(int8: dict[str, tuple[Tensor, Tensor]], model: Transformer) -> Transf
     for norm in (twin.final_norm, *(norm for block in twin.blocks for norm in (block.attention_norm, block.mlp_norm))):
         norm.forward = partial(_Normed, norm_of(norm))
     for layer in (twin.head, *(block.attention.qkv for block in twin.blocks)):
-        layer.forward = partial(_project, matrices[layer], "")
+        layer.forward = partial(_project, matrices[layer], "", layout)
     for block in twin.blocks:
         attention, mlp = block.attention, block.mlp
         attention.mix = partial(_mix, attention)
-        mlp.up.forward, mlp.activation = partial(_project, matrices[mlp.up], model.config.mlp), lambda x: x
-        attention.out.forward, mlp.down.forward = (partial(_Branch, matrices[x]) for x in (attention.out, mlp.down))
+        mlp.up.forward, mlp.activation = partial(_project, matrices[mlp.up], model.config.mlp, layout), lambda x: x
+        attention.out.forward, mlp.down.forward = (
+            partial(_Branch, matrices[x], layout) for x in (attention.out, mlp.down)
+        )
     return twin
 
 
 class TritonDecoder(FixedShapeDecoder):
     def __init__(
-        self, model: Transformer, batch: int, device: Device, precision: str, int8: bool, captured: bool
+        self,
+        model: Transformer,
+        batch: int,
+        device: Device,
+        precision: str,
+        int8: bool,
+        captured: bool,
+        choices: Choices | None = None,
     ) -> None:
         self.padding = torch.zeros(batch, 1, dtype=torch.long, device=device.torch)
-        super().__init__(
-            model, batch, device, precision, partial(_lower, round_to_int8(model) if int8 else {}), captured
-        )
+        self.int8 = round_to_int8(model) if int8 else {}
+        super().__init__(model, batch, device, precision, partial(_lower, self.int8, PORTABLE), captured)
+        if captured and choices:
+            layouts = {"portable": PORTABLE} | LAYOUTS
+            timers = {name: partial(self._seconds, layout) for name, layout in layouts.items()}
+            self._use(layouts[choices.fastest(f"decoding {precision} {int8} {batch} {model.config}", timers)])
+
+    def _use(self, layout: Layout) -> None:
+        self.lowered = _lower(self.int8, layout, self.model)
+        (self.step,) = capture([self._step])
+
+    def _seconds(self, layout: Layout) -> float:
+        self._use(layout)
+        self.positions.fill_(self.model.config.context // 4)
+        return float(do_bench(self.step, warmup=5, rep=20, return_mode="median")) / 1e3
 
     def prefill(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`lengths` (batch,) is for prompts that are padded on the right. Each row goes on from its own end."""

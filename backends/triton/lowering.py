@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tenfold.backends.triton.kernels.attention import flash_attention
 from tenfold.backends.triton.kernels.fp8 import Twin
 from tenfold.backends.triton.linear import Fp8Side, Linear
-from tenfold.backends.triton.operations import Activation, Branch, Heads, head_loss, norm_of, normalize
+from tenfold.backends.triton.operations import Activation, Branch, Heads, PackedAttention, head_loss, norm_of, normalize
 from tenfold.backends.triton.products import Products
 from tenfold.model.config import ModelConfig, round_up
 from tenfold.model.operations import Attend
@@ -24,6 +25,11 @@ def head_name(config: ModelConfig) -> str:
 def padded_vocabulary(config: ModelConfig) -> int:
     """BLAS is several times slower on an odd size. The extra rows stay zero, and the loss leaves them out."""
     return round_up(config.vocab_size, 64)
+
+
+def reads_projection(config: ModelConfig) -> bool:
+    """Whether attention takes the packed projection as it is."""
+    return config.positions != "rotary" and not config.qk_norm
 
 
 def lower(
@@ -51,6 +57,8 @@ def lower(
         block.attention_norm.forward = partial(normalize, norm_of(block.attention_norm), qkv)
         block.mlp_norm.forward = partial(normalize, norm_of(block.mlp_norm), up)
         attention.qkv.forward, attention.mix = qkv, partial(_mix, attention, attend, qkv.gradient_twin())
+        if attend is flash_attention and reads_projection(config):
+            attention.mix = partial(_mix_packed, attention, qkv.gradient_twin())
         mlp.up.forward, mlp.activation = up, partial(_activate, up, config.mlp, down.input_twin)
         attention.out.forward, mlp.down.forward = partial(_branch, out), partial(_branch, down)
     head = Linear(multiply, casts[head_name(config)], head_sums)
@@ -65,6 +73,10 @@ def _mix(
 ) -> Tensor:
     query, key, value = (part.transpose(1, 2) for part in Heads.apply(qkv, attention, rotary, twin))
     return attend(query, key, value, None).transpose(1, 2).flatten(2)
+
+
+def _mix_packed(attention: Attention, twin: Twin | None, qkv: Tensor, *placement: object) -> Tensor:
+    return PackedAttention.apply(qkv, attention, twin).flatten(2)
 
 
 def _activate(up: Linear, kind: str, twin: Callable[[], Twin | None], x: Tensor) -> Tensor:

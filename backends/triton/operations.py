@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tenfold.backends.triton.kernels.activation import activate, activate_backward
+from tenfold.backends.triton.kernels.attention import Destination, attend, attend_backward
 from tenfold.backends.triton.kernels.fp8 import Twin, outputs
 from tenfold.backends.triton.kernels.heads import Shaping, shape_heads, shape_heads_backward
 from tenfold.backends.triton.kernels.loss import cross_entropy
@@ -106,14 +107,40 @@ class Heads(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         (qkv,), attention = ctx.saved_tensors, ctx.attention
-        packed, bias_sums = torch.empty_like(qkv), _sums(attention.qkv.bias)
-        biases = [None] * 3 if bias_sums is None else bias_sums.split(attention.split)
-        *written, state = outputs(packed, ctx.twin)
-        d_xs, twins = ([None] * 3 if tensor is None else _parts(tensor, attention) for tensor in written)
-        parts = zip(gradients, _parts(qkv, attention), ctx.shapings, d_xs, twins, biases, strict=True)
-        for gradient, x, shaping, d_x, twin, d_bias in parts:
-            shape_heads_backward(gradient, x, shaping, d_x, _sums(shaping.gain), d_bias, (twin, state))
+        packed = torch.empty_like(qkv)
+        parts = zip(
+            gradients, _parts(qkv, attention), ctx.shapings, _destinations(packed, attention, ctx.twin), strict=True
+        )
+        for gradient, x, shaping, to in parts:
+            shape_heads_backward(gradient, x, shaping, to.values, _sums(shaping.gain), to.sums, (to.twin, to.state))
         return packed, None, None, None
+
+
+class PackedAttention(torch.autograd.Function):
+    """Our attention on the projection itself. Its backward kernels write the packed gradient, and sum the bias's."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, attention: Attention, twin: Twin | None) -> Tensor:
+        out, log_sums = attend(*_parts(qkv, attention))
+        ctx.save_for_backward(qkv, out, log_sums)
+        ctx.attention, ctx.twin = attention, twin
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+        (qkv, *results), attention = ctx.saved_tensors, ctx.attention
+        packed = torch.empty_like(qkv)
+        attend_backward(d_out, (*_parts(qkv, attention), *results), _destinations(packed, attention, ctx.twin))
+        return packed, None, None
+
+
+def _destinations(packed: Tensor, attention: Attention, twin: Twin | None) -> list[Destination]:
+    """Of the query's, the key's and the value's gradient."""
+    *written, state = outputs(packed, twin)
+    values, twins = ([None] * 3 if tensor is None else _parts(tensor, attention) for tensor in written)
+    bias_sums = _sums(attention.qkv.bias)
+    sums = [None] * 3 if bias_sums is None else bias_sums.split(attention.split)
+    return [Destination(own, fp8, state, bias) for own, fp8, bias in zip(values, twins, sums, strict=True)]
 
 
 def _parts(packed: Tensor, attention: Attention) -> list[Any]:

@@ -14,6 +14,10 @@ cells:
       - rung="7 device graphs" backend=compile sweep.cold_start=true
       - rung="8 Triton kernels" backend=triton sweep.cold_start=true
       - rung="9 FP8" backend=triton precision=fp8 sweep.cold_start=true
+      # Beside the ladder: attention alone in Mojo, and MAX with and without our Mojo kernels.
+      - backend=eager backend.attention=mojo
+      - backend=max
+      - backend=max backend.attention=graph backend.matmul=graph
   cpu:
     all: stage=pretrain model=14m train.tokens_per_step=2048 train.steps=40 train.benchmark_seconds=20
     each:

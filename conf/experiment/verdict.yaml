@@ -11,7 +11,7 @@ cells:
       - rung="4 Inductor and device graphs" backend=compile sweep.cold_start=true
       - rung="5 Triton kernels" backend=triton sweep.cold_start=true
       - backend=eager backend.attention=mojo
-      - backend=max backend.attention=mojo
+      - backend=max
       - stage=profile backend=compile
       - stage=kernels backend=eager kernels.rows=4
   cpu:

@@ -1,12 +1,12 @@
 """Gate passes, remembered in the workdir for as long as the code, libraries, device and settings stay the same."""
 
-import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from tenfold import storage
+from tenfold.backends.device import kernel_switches
 from tenfold.backends.interface import Backend, Work
 from tenfold.errors import UserError
 from tenfold.experiments.gate import GateResult
@@ -15,11 +15,6 @@ from tenfold.experiments.provenance import source_fingerprint, versions
 from tenfold.model.config import ModelConfig
 
 _FORMAT_VERSION = 1
-_KERNEL_SWITCHES = ("TORCH_", "PYTORCH_", "HSA_", "HIP", "ROCBLAS_", "NVIDIA_TF32", "CUBLAS")
-
-
-def kernel_switches() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_SWITCHES)}
 
 
 @dataclass(frozen=True)

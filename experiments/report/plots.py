@@ -100,13 +100,13 @@ def _profile(records: Sequence[Record]) -> Figure | None:
         return None
     figure, starts = _figure(1.4 + 0.4 * len(profiles)), [0.0] * len(profiles)
     axes, names = figure.subplots(), [_plain(f"{record.model} {label(record)}") for record in profiles]
-    for part in profiles[0].raw["parts"]:
+    for part in dict.fromkeys(part for record in profiles for part in record.raw["parts"]):
         widths = [1e3 * record.raw["parts"].get(part, 0) for record in profiles]
         axes.barh(range(len(names)), widths, left=starts, label=_plain(part), tick_label=names)
         starts = [start + width for start, width in zip(starts, widths, strict=True)]
     axes.invert_yaxis()
     axes.set_xlabel("Milliseconds a step")
-    figure.legend(loc="outside lower center", ncols=6, fontsize="small", columnspacing=1, handlelength=1)
+    figure.legend(loc="outside lower center", ncols=4, fontsize="small", columnspacing=1, handlelength=1)
     return figure
 
 

@@ -20,6 +20,7 @@ from tenfold.experiments.report.speeds import (
 )
 
 _GOAL = 10
+_TUNED_ON = ("NVIDIA H200",)
 
 
 class Finding(NamedTuple):
@@ -47,7 +48,7 @@ def verdict(records: Sequence[Record]) -> list[Finding]:
         _mojo("The whole model in MAX", records, lambda record: record.backend == "max"),
     ]
     if race:
-        findings += [_ceiling(race, records), _payback(race), _command(race)]
+        findings += [_ceiling(race, records), _payback(race, records), _command(race)]
     return [*findings, _decoding(records), *_warnings(records)]
 
 
@@ -102,7 +103,7 @@ def _mojo(topic: str, records: Sequence[Record], chosen: Callable[[Record], bool
     own = race.default(gain.of.backend, gain.of.precision)
     if gain.of.backend != "max" and own and own is not gain.to:
         text += f" Against {label(own)}, where only attention differs, it is {Ratio(gain.of, own)}."
-    if gain.low <= 1 and not is_cpu(gain.of.device):
+    if gain.low <= 1 and not (is_cpu(gain.of.device) or gain.of.device in _TUNED_ON):
         text += " Our MAX and Mojo code was never tuned on this device, so that is no evidence against the language."
     return Finding(topic, text)
 
@@ -131,7 +132,9 @@ def _ceiling(race: Race, records: Sequence[Record]) -> Finding:
     return Finding("The most that a rewrite could add", " ".join(sentences))
 
 
-def _payback(race: Race) -> Finding:
+def _payback(race: Race, records: Sequence[Record]) -> Finding:
+    timed = [r for r in races(records, "pretrain") if r.naive and r.best and "cold_startup_seconds" in r.best.metrics]
+    race = leading([other for other in timed if other.work == race.work]) or race
     (_, best), topic = _ends(race), "When compiling pays back"
     eager = race.default("eager")
     if best.backend in ("naive", "eager"):

@@ -36,7 +36,7 @@ def test_a_killed_cell_becomes_a_row_and_the_sweep_goes_on(tmp_path):
     while not list(tmp_path.glob("runs/sweeps/*/1-*/tensorboard")):
         assert sweep.poll() is None
         time.sleep(0.05)
-    (cell,) = (child for child in psutil.Process(sweep.pid).children() if "spawn_main" in " ".join(child.cmdline()))
+    (cell,) = (child for server in psutil.Process(sweep.pid).children() for child in server.children())
     os.kill(cell.pid, signal.SIGKILL)
     sweep.communicate()
     assert sweep.returncode == 1

@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store, twin_factor
-from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows
+from tenfold.backends.triton.kernels.launch import Tiling, Value, launch, stages_for, tile_rows, tiles_in_turn
 
 _COLUMNS = 256
-_FORWARD, _BACKWARD = Tiling(2048, 4, 4), Tiling(1024, 4, 16)
+_FORWARD, _BACKWARD = Tiling(2048, 4, 8, 3), Tiling(1024, 4, 32, 3)
 
 
 @triton.jit
@@ -95,9 +95,10 @@ def _activation_backward(
 
 def _start(kernel: Any, tiling: Tiling, kind: str, x: Tensor, *tensors: Tensor | None) -> None:
     rows, width = x.numel() // x.size(-1), x.size(-1) // (2 if kind == "swiglu" else 1)
-    tile, tiles = tile_rows(x, _COLUMNS, tiling.values), 2 if is_interpreted(x) else tiling.tiles
+    tile = tile_rows(x, _COLUMNS, tiling.values)
+    tiles, stages = tiles_in_turn(x, tiling, rows * width // tiling.values), stages_for(tiling, _COLUMNS)
     grid = (triton.cdiv(rows, tile * tiles) * triton.cdiv(width, _COLUMNS),)
-    sizes = {"ROWS": tile, "COLUMNS": _COLUMNS, "TILES": tiles, "STAGES": tiling.stages, "num_warps": tiling.warps}
+    sizes = {"ROWS": tile, "COLUMNS": _COLUMNS, "TILES": tiles, "STAGES": stages, "num_warps": tiling.warps}
     launch(kernel, grid, *tensors, rows, width, x.size(-1), KIND=kind, **sizes)
 
 

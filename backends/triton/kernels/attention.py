@@ -5,19 +5,30 @@ Backward is two kernels, so that no two blocks add to the same gradient. Tensors
 any stride between tokens. Keys may be grouped, and a head has at most 128 channels.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tenfold.backends.triton.kernels.fp8 import note_largest, store, twin_factor
 from tenfold.backends.triton.kernels.launch import Value, amd_card, is_interpreted, launch
 
 MAX_HEAD_DIM = 128
 # A block's own positions, how many of the others it takes in a step, its warps, and the steps that load at once.
-_FORWARD, _QUERIES, _KEYS = (128, 64, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3)
+_FORWARD, _QUERIES, _KEYS = (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2)
 _HIDDEN, _LOG2_E = tl.constexpr(-1e30), tl.constexpr(1.4426950408889634)
+
+
+class Destination(NamedTuple):
+    """Where a gradient goes. The views lie as the tensor itself does."""
+
+    values: Tensor | None
+    twin: Tensor | None = None
+    state: Tensor | None = None
+    sums: Tensor | None = None  # over its tokens, for a bias
 
 
 @triton.jit
@@ -47,11 +58,16 @@ def _load(
 
 @triton.jit
 def _store(
-    tensor: Value, values: Value, head: Value, heads: Value, first: Value, time: Value, DIM: tl.constexpr
-) -> None:
-    own = _head(tensor, head, heads, time, heads * DIM, DIM)
-    pointers, mask = _tile(own, first, time, heads * DIM, values.shape[0], DIM, values.shape[1])
-    tl.store(pointers, values, mask=mask)
+    tensor: Value, twin: Value, state: Value, sums: Value, values: Value, head: Value, heads: Value, first: Value,
+    time: Value, stride: Value, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    offsets, mask = _tile(
+        _head(0, head, heads, time, stride, DIM), first, time, stride, values.shape[0], DIM, values.shape[1]
+    )
+    note_largest(state, store(tensor, twin, twin_factor(state), offsets, values, mask))
+    if sums is not None:
+        channel = tl.arange(0, values.shape[1])
+        tl.atomic_add(sums + head % heads * DIM + channel, tl.sum(values, 0), mask=channel < DIM, sem="relaxed")
 
 
 @triton.jit
@@ -83,15 +99,15 @@ def _attention_forward(
             weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * shrink + tl.sum(weights, 1)
             result = _dot(weights, _load(v, first, time, v_stride, STEP, DIM, CHANNELS), result * shrink[:, None])
-    _store(out, result * (1 / total)[:, None], head, heads, start, time, DIM)
+    _store(out, None, None, None, result * (1 / total)[:, None], head, heads, start, time, heads * DIM, DIM)
     tl.store(log_sums + head.to(tl.int64) * time + own, top + tl.log2(total), mask=own < time)
 
 
 @triton.jit
 def _attention_queries(
-    q: Value, k: Value, v: Value, out: Value, d_out: Value, log_sums: Value, deltas: Value, d_q: Value, time: Value,
-    heads: Value, group: Value, q_stride: Value, k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr,
-    CHANNELS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    q: Value, k: Value, v: Value, out: Value, d_out: Value, log_sums: Value, deltas: Value, d_q: Value, q_twin: Value,
+    state: Value, q_sums: Value, time: Value, heads: Value, group: Value, q_stride: Value, k_stride: Value,
+    v_stride: Value, scale: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     start, head, dense = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1), heads * DIM
     k, v = (
@@ -113,13 +129,14 @@ def _attention_queries(
             if masked:
                 scores = tl.where(first + tl.arange(0, STEP)[None, :] <= own[:, None], scores, _HIDDEN)
             result = _dot(tl.exp2(scores) * (d_weights - delta[:, None]), keys, result)
-    _store(d_q, result * scale, head, heads, start, time, DIM)
+    _store(d_q, q_twin, state, q_sums, result * scale, head, heads, start, time, q_stride, DIM)
 
 
 @triton.jit
 def _attention_keys(
-    q: Value, k: Value, v: Value, d_out: Value, log_sums: Value, deltas: Value, d_k: Value, d_v: Value, time: Value,
-    heads: Value, group: Value, q_stride: Value, k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr,
+    q: Value, k: Value, v: Value, d_out: Value, log_sums: Value, deltas: Value, d_k: Value, k_twin: Value,
+    k_state: Value, k_sums: Value, d_v: Value, v_twin: Value, v_state: Value, v_sums: Value, time: Value, heads: Value,
+    group: Value, q_stride: Value, k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr,
     CHANNELS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     start, key_head, key_heads = tl.program_id(0) * OWN, tl.program_id(1), heads // group
@@ -143,11 +160,11 @@ def _attention_keys(
                 weights = tl.exp2(scores)
                 d_values = _dot(weights, gradient, d_values)
                 d_keys = _dot(weights * (d_weights - delta[None, :]), queries, d_keys)
-    _store(d_k, d_keys * scale, key_head, key_heads, start, time, DIM)
-    _store(d_v, d_values, key_head, key_heads, start, time, DIM)
+    _store(d_k, k_twin, k_state, k_sums, d_keys * scale, key_head, key_heads, start, time, k_stride, DIM)
+    _store(d_v, v_twin, v_state, v_sums, d_values, key_head, key_heads, start, time, v_stride, DIM)
 
 
-def _start(kernel: Any, tuned: tuple[int, int, int, int], heads: int, *tensors: Tensor) -> None:
+def _start(kernel: Any, tuned: tuple[int, int, int, int], heads: int, *tensors: Any) -> None:
     (q, k, v), (rows, time, _, dim) = tensors[:3], tensors[0].shape
     channels = max(16, triton.next_power_of_2(dim))
     row_bytes = channels * q.itemsize
@@ -161,21 +178,34 @@ def _start(kernel: Any, tuned: tuple[int, int, int, int], heads: int, *tensors: 
     launch(kernel, (triton.cdiv(time, own), rows * heads), *tensors, *sizes, **tiling)
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, and what the backward pass needs besides."""
+    out, log_sums = q.new_empty(q.shape), torch.empty(q.size(0), q.size(2), q.size(1), device=q.device)
+    _start(_attention_forward, _FORWARD, q.size(2), q, k, v, out, log_sums)
+    return out, log_sums
+
+
+def attend_backward(d_out: Tensor, forward: Sequence[Tensor], to: Sequence[Destination]) -> None:
+    """`forward` is `attend`'s arguments and then its results."""
+    (q, k, v, out, log_sums), d_out = forward, d_out.contiguous()
+    deltas = torch.empty_like(log_sums)
+    _start(_attention_queries, _QUERIES, q.size(2), q, k, v, out, d_out, log_sums, deltas, *to[0])
+    _start(_attention_keys, _KEYS, k.size(2), q, k, v, d_out, log_sums, deltas, *to[1], *to[2])
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, log_sums = q.new_empty(q.shape), torch.empty(q.size(0), q.size(2), q.size(1), device=q.device)
-        _start(_attention_forward, _FORWARD, q.size(2), q, k, v, out, log_sums)
+        out, log_sums = attend(q, k, v)
         ctx.save_for_backward(q, k, v, out, log_sums)
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (q, k, v, out, log_sums), d_out = ctx.saved_tensors, d_out.contiguous()
-        d_q, d_k, d_v, deltas = (like.new_empty(like.shape) for like in (q, k, v, log_sums))
-        _start(_attention_queries, _QUERIES, q.size(2), q, k, v, out, d_out, log_sums, deltas, d_q)
-        _start(_attention_keys, _KEYS, k.size(2), q, k, v, d_out, log_sums, deltas, d_k, d_v)
-        return d_q, d_k, d_v
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+        saved = ctx.saved_tensors
+        gradients = tuple(like.new_empty_strided(like.shape, like.stride()) for like in saved[:3])
+        attend_backward(d_out, saved, [Destination(gradient) for gradient in gradients])
+        return gradients
 
 
 def _by_token(heads: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from tenfold.backends.triton.kernels.heads import Shaping, shaped
 from tenfold.backends.triton.kernels.launch import (
     Tiling,
     Value,
+    amd_card,
     is_interpreted,
     launch,
     overlaps_launches,
@@ -29,7 +30,25 @@ from tenfold.backends.triton.kernels.launch import (
 from tenfold.backends.triton.kernels.norm import Norm, normalized
 from tenfold.model.cache import LayerCache
 
-_NORMED, _PLAIN, _ATTEND = Tiling(8192, 2), Tiling(16384, 8), Tiling(16384, 8)
+_ATTEND = Tiling(16384, 8)
+
+
+class Layout(NamedTuple):
+    """How `matvec` cuts a matrix. A token's kernels run so briefly that the best one differs by card and by weights."""
+
+    normed: Tiling
+    plain: Tiling
+    run: int  # neighbouring weights to a thread. Four is how the fp32 input lies; more load faster, but convert it
+
+
+LAYOUTS = {
+    "small blocks": Layout(Tiling(4096, 1), Tiling(4096, 4), 4),
+    "small blocks, wide loads": Layout(Tiling(4096, 1), Tiling(8192, 4), 8),
+    "large blocks": Layout(Tiling(8192, 4), Tiling(8192, 8), 4),
+    "large blocks, wide loads": Layout(Tiling(8192, 2), Tiling(16384, 8), 8),
+}
+PORTABLE = Layout(Tiling(4096, 4), Tiling(4096, 4), 4)
+_MOST_OUTPUTS = 8  # for a block, so that a small matrix still fills the card
 
 
 class Matrix(NamedTuple):
@@ -73,16 +92,15 @@ def _widened(weights: Value) -> Value:
 def _matvec(
     x: Value, gain: Value, shift: Value, weight: Value, scales: Value, bias: Value, residual: Value, out: Value,
     rows: Value, outputs: Value, size: Value, eps: Value, CENTRED: tl.constexpr, KIND: tl.constexpr,
-    OUTPUTS: tl.constexpr, SIZE: tl.constexpr, OVERLAP: tl.constexpr,
+    OUTPUTS: tl.constexpr, SIZE: tl.constexpr, RUN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, output = (tl.program_id(0) % rows).to(tl.int64), tl.program_id(0) // rows * OUTPUTS + tl.arange(0, OUTPUTS)
-    # Four to a thread, as fp32 inputs lie. With more, Triton would convert those through shared memory.
-    column, inside = tl.max_contiguous(tl.arange(0, SIZE), 4)[None, :], output < outputs
+    column, inside = tl.max_contiguous(tl.arange(0, SIZE), RUN)[None, :], output < outputs
     own, mask = weight + output.to(tl.int64)[:, None] * size + column, inside[:, None] & (column < size)
-    weights = _widened(tl.load(own, mask=mask, other=0))
+    weights = tl.load(own, mask=mask, other=0)
     scale, offset = _vector(scales, output, inside, 1.0), _vector(bias, output, inside, 0.0)
     if KIND == "swiglu":
-        value_weights = _widened(tl.load(own + tl.cast(outputs, tl.int64) * size, mask=mask, other=0))
+        value_weights = tl.load(own + tl.cast(outputs, tl.int64) * size, mask=mask, other=0)
     gains, shifts = _vector(gain, column, column < size, 1.0), _vector(shift, column, column < size, 0.0)
     _wait_for_inputs(OVERLAP)
     values = tl.load(x + row * size + column, mask=column < size, other=0.0).to(tl.float32)
@@ -90,30 +108,48 @@ def _matvec(
     if gain is not None:
         values, _ = normalized(values, column < size, size, eps, CENTRED)
         values = values * gains + shifts
-    sums = tl.sum(weights * values, 1) * scale + offset
+    sums = tl.sum(_widened(weights) * values, 1) * scale + offset
     if KIND != "":
         sums, _slope = curve(sums, KIND)
     if KIND == "swiglu":
         scale, offset = _vector(scales, output + outputs, inside, 1.0), _vector(bias, output + outputs, inside, 0.0)
-        sums *= tl.sum(value_weights * values, 1) * scale + offset
+        sums *= tl.sum(_widened(value_weights) * values, 1) * scale + offset
     tl.store(out + row * outputs + output, sums + stream, mask=inside)
 
 
 def matvec(
-    x: Tensor, matrix: Matrix, norm: Norm | None = None, kind: str = "", residual: Tensor | None = None
+    x: Tensor,
+    matrix: Matrix,
+    norm: Norm | None = None,
+    kind: str = "",
+    residual: Tensor | None = None,
+    layout: Layout = PORTABLE,
 ) -> Tensor:
     """`x` is (..., inputs), and `kind` names an activation. The result is in fp32."""
-    rows, size, chosen = x.numel() // x.size(-1), x.size(-1), _NORMED if norm else _PLAIN
+    rows, size, chosen = x.numel() // x.size(-1), x.size(-1), layout.normed if norm else layout.plain
     outputs, padded = matrix.weight.size(0) // (2 if kind == "swiglu" else 1), triton.next_power_of_2(size)
-    out, tile = (
-        torch.empty(*x.shape[:-1], outputs, device=x.device),
-        min(tile_rows(x, size, chosen.values), 8 if chosen is _PLAIN and x.is_cuda else 9999),
-    )
+    out, tile = torch.empty(*x.shape[:-1], outputs, device=x.device), tile_rows(x, size, chosen.values)
+    tile = tile if is_interpreted(x) else min(tile, _MOST_OUTPUTS)
     gain, shift, eps, centred = norm or (None, None, 0.0, False)
     warps = chosen.warps if padded <= chosen.values else warps_for(padded)
     tiling = {"CENTRED": centred, "KIND": kind, "OUTPUTS": tile, "SIZE": padded, "num_warps": warps, **_overlap(x)}
     grid = (rows * triton.cdiv(outputs, tile),)
-    launch(_matvec, grid, x, gain, shift, *matrix, residual, out, rows, outputs, size, eps, **tiling)
+    launch(
+        _matvec,
+        grid,
+        x,
+        gain,
+        shift,
+        *matrix,
+        residual,
+        out,
+        rows,
+        outputs,
+        size,
+        eps,
+        RUN=min(layout.run, padded),
+        **tiling,
+    )
     return out
 
 
@@ -158,7 +194,7 @@ def attend(qkv: Tensor, query: Shaping, key: Shaping, positions: Tensor, cache: 
     """`qkv` is (rows, 1, width) in fp32, and the angles are (rows, head_dim / 2)."""
     rows, key_heads, slots, dim = cache.keys.shape
     heads = qkv.size(-1) // dim - 2 * key_heads
-    out, tile = qkv.new_empty(rows, 1, heads * dim), tile_rows(qkv, dim, _ATTEND.values)
+    out, tile = qkv.new_empty(rows, 1, heads * dim), tile_rows(qkv, dim, _ATTEND.values // (2 if amd_card() else 1))
     tensors = qkv, query.gain, key.gain, query.cos, query.sin, positions, *cache, out
     tiling = {
         "DIM": dim,

@@ -13,6 +13,8 @@ WARP_VALUES = 1024  # 32 to a thread, which leaves registers for a few tiles at 
 
 
 class Tiling(NamedTuple):
+    """The kernels' own were swept on an H200, at the 314M model's shapes."""
+
     values: int  # in a tile
     warps: int = 4
     tiles: int = 1  # that a block goes through in turn
@@ -47,6 +49,16 @@ def overlaps_launches() -> bool:
 def tile_rows(like: Tensor, columns: int, values: int) -> int:
     """How many rows make a tile of about `values`. The interpreter pays by the operation, so its tiles are large."""
     return max(1, (2**14 if is_interpreted(like) else values) // triton.next_power_of_2(columns))
+
+
+def tiles_in_turn(like: Tensor, tiling: Tiling, tiles: int) -> int:
+    """Fewer for a small tensor, so that its blocks still fill the card."""
+    return 2 if is_interpreted(like) else min(tiling.tiles, triton.next_power_of_2(max(4, tiles // 256)))
+
+
+def stages_for(tiling: Tiling, width: int) -> int:
+    """Each takes shared memory."""
+    return 1 if amd_card() or width > tiling.values else tiling.stages
 
 
 def warps_for(values: int) -> int:

@@ -12,10 +12,19 @@ import triton.language as tl
 from torch import Tensor
 
 from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store, twin_factor
-from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows, warps_for
+from tenfold.backends.triton.kernels.launch import (
+    Tiling,
+    Value,
+    launch,
+    stages_for,
+    tile_rows,
+    tiles_in_turn,
+    warps_for,
+)
 
 MAX_WIDTH = 16_384
-_FORWARD, _BACKWARD = Tiling(2048), Tiling(1024, 4, 16)
+_FORWARD, _BACKWARD = Tiling(2048, 8), Tiling(1024, 2, 32, 3)
+_BACKWARD_WITH_TWIN = Tiling(2048, 8, 32, 3)
 
 
 class Norm(NamedTuple):
@@ -137,14 +146,10 @@ def add_norm_backward(
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of x and the branch. Those of the gain, the bias and the branch's bias are added to `sums`."""
     d_x, d_branch = torch.empty_like(total), torch.empty_like(d_out) if with_branch else None
-    rows, tiling, tiles = (
-        total.numel() // total.size(-1),
-        _tiling(total, norm, _BACKWARD),
-        2 if is_interpreted(total) else _BACKWARD.tiles,
-    )
+    chosen = _BACKWARD if twin is None else _BACKWARD_WITH_TWIN
+    rows, tiling = total.numel() // total.size(-1), _tiling(total, norm, chosen)
+    tiles, stages = tiles_in_turn(total, chosen, triton.cdiv(rows, tiling["ROWS"])), stages_for(chosen, tiling["WIDTH"])
     tensors = d_out, d_total, total, norm.gain, d_x, *outputs(d_branch, twin), *sums
     grid = (triton.cdiv(rows, tiles * tiling["ROWS"]),)
-    launch(
-        _norm_backward, grid, *tensors, rows, total.size(-1), norm.eps, TILES=tiles, STAGES=_BACKWARD.stages, **tiling
-    )
+    launch(_norm_backward, grid, *tensors, rows, total.size(-1), norm.eps, TILES=tiles, STAGES=stages, **tiling)
     return d_x, d_branch
