@@ -19,6 +19,7 @@ from tenfold.backends.attention import check_attention_option
 from tenfold.backends.device import Device
 from tenfold.backends.eager import EagerBackend, set_attention
 from tenfold.backends.interface import Backend, Decoder, Work
+from tenfold.backends.probes import captures
 from tenfold.backends.torch_decoder import FixedShapeDecoder
 from tenfold.backends.torch_trainer import StepStyle
 from tenfold.errors import UnavailableError, UnsupportedError
@@ -34,7 +35,7 @@ _RECOMPILE_LIMIT = 256
 @dataclass(frozen=True)
 class Options:
     attention: str = "auto"
-    capture: bool = True  # on a GPU
+    capture: bool | None = None  # unset: on a GPU whose device graphs pass their probe
 
     def __post_init__(self) -> None:
         check_attention_option(self.attention)
@@ -108,5 +109,5 @@ class CompileBackend(EagerBackend):
 
 
 def create(options: Options, device: Device, precision: str) -> Backend:
-    style = StepStyle(captured=options.capture and device.is_gpu, compiled=True)
+    style = StepStyle(captured=captures(options.capture, device), compiled=True)
     return CompileBackend("compile", device, precision, options.attention, style)

@@ -20,7 +20,6 @@ DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, 
 
 # The driver's context, kernels and graphs live outside torch's allocator, and a memory cap has to cover them too.
 _DRIVER_BYTES = GIB
-_RADEONS_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 _KERNEL_SWITCHES = ("TORCH_", "PYTORCH_", "HSA_", "HIP", "ROCBLAS_", "NVIDIA_TF32", "CUBLAS")
 
 
@@ -76,12 +75,12 @@ class Device:
         return properties.gcnArchName.startswith(("gfx94", "gfx95")) if torch.version.hip else properties.major >= 8
 
     def has_fast_bf16(self) -> bool:
-        if not self.is_gpu:
-            return False
-        properties = torch.cuda.get_device_properties(self.torch)
-        if torch.version.hip:  # where is_bf16_supported() is always true
-            return properties.gcnArchName.startswith(_RADEONS_WITH_BF16)
-        return properties.major >= 8
+        return self._probed_precision() == "bf16"
+
+    def _probed_precision(self) -> str:
+        from tenfold.backends.probes import fastest_precision  # which needs this module
+
+        return fastest_precision(self) if self.is_gpu else "fp32"
 
     def choose_precision(self, asked: str) -> str:
         require(
@@ -91,9 +90,9 @@ class Device:
             raise UnsupportedError("Only backend=triton trains in FP8. Use that, or precision=bf16.")
         require_choice("precision", asked, ("auto", *DTYPES))
         if asked == "auto":
-            return "bf16" if self.has_fast_bf16() else "fp16" if self.is_gpu else "fp32"
+            return self._probed_precision()
         if asked == "bf16" and self.is_gpu and not self.has_fast_bf16():
-            raise UnsupportedError(f"{self.name} has no bf16 matrix units. Use precision=fp16.")
+            raise UnsupportedError(f"{self.name} is slow in bf16, or lacks it. Use precision=auto.")
         if asked == "tf32" and not self.has_tf32():
             raise UnsupportedError(f"{self.name} has no TF32 matrix units. Use precision=fp32.")
         return asked

@@ -20,3 +20,4 @@ checkpoint: null # latest, best or a path
 comparison: null # a name shared by records that were measured side by side
 variant: null # a label for the record
 rung: null # its place and name in a ladder, as "3 bf16"
+remedy_fp32: false # in a sweep: run with the doctor's fix for a slow fp32, and only where one helps

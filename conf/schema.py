@@ -11,7 +11,7 @@ from omegaconf.errors import ValidationError
 from tenfold.backends import backend_module
 from tenfold.backends.update import OptimizerConfig
 from tenfold.errors import UserError, require
-from tenfold.experiments.settings import GateConfig, KernelsConfig, Settings, SweepConfig
+from tenfold.experiments.settings import DoctorConfig, GateConfig, KernelsConfig, PlanConfig, Settings, SweepConfig
 from tenfold.model.config import ModelConfig
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.export import ExportConfig
@@ -30,6 +30,8 @@ SECTIONS: dict[str, Any] = {
     "gate": GateConfig,
     "kernels": KernelsConfig,
     "sweep": SweepConfig,
+    "doctor": DoctorConfig,
+    "plan": PlanConfig,
 }
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 

@@ -1,5 +1,6 @@
 """One stage on one backend: the backend it gets, the gate it passes, and the record it fills."""
 
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -36,6 +37,7 @@ class Placement:
     folder: Path | None = None  # train here, apart from the workdir's own runs
     source: Path | None = None  # the checkpoint to take when the key is unset
     unattended: bool = False  # with no prompt given, use a stock one and leave standard input alone
+    silent: bool = False  # generated text is only timed, and not shown
 
 
 @dataclass
@@ -119,14 +121,18 @@ class Cell:
         def start() -> None:
             if self.placement.folder is None:
                 hold_data()
+            gating = time.perf_counter()
             self.gate(job.model, "train")
+            self.record.metrics["gate_seconds"] = time.perf_counter() - gating
             self.backend.device.reset_peak()
 
         self.note_model(job.model)
         self.record.tokens_per_step = job.data.tokens_per_step
         backend = self.backend  # which also finds the device's sensors
+        started = time.perf_counter()
         with self.meter.running():
             result = train(job, backend, start)
+        self.record.metrics["seconds"] = time.perf_counter() - started - self.record.metrics.get("gate_seconds", 0)
         self.record.metrics["last_step"] = result.last_step
         if result.checkpoint:
             self.record.metrics["checkpoint"] = str(result.checkpoint)

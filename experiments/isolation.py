@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -34,12 +35,19 @@ def libraries_loaded() -> Iterator[None]:
 
 
 def run_apart(
-    settings: Settings, placement: Placement, record: Record, stop: StopRequest, environment: Mapping[str, str]
+    settings: Settings,
+    placement: Placement,
+    record: Record,
+    stop: StopRequest,
+    environment: Mapping[str, str],
+    fresh: bool = False,
 ) -> Record:
-    context = multiprocessing.get_context("forkserver")
+    """A `fresh` process imports everything anew, as it must for torch to see a changed environment."""
+    context: Any = multiprocessing.get_context("spawn" if fresh or environment else "forkserver")
     beats = context.RawValue("q", 0)
-    process = context.Process(target=_cell, args=(settings, placement, record, beats, {**environment}))
-    process.start()
+    process = context.Process(target=_cell, args=(settings, placement, record, beats))
+    with patch.dict(os.environ, environment):
+        process.start()
     seen, deadline, hung = -1, 0.0, False
     while process.is_alive():
         if beats.value != seen:
@@ -72,11 +80,10 @@ def _kill_with_children(pid: int | None) -> None:
                 process.kill()
 
 
-def _cell(settings: Settings, placement: Placement, record: Record, beats: Any, environment: Mapping[str, str]) -> None:
+def _cell(settings: Settings, placement: Placement, record: Record, beats: Any) -> None:
     def beat() -> None:
         beats.value += 1
 
-    os.environ.update(environment)
     exit_with_parent()
     raise_on_sigterm()
     console.on_progress.append(beat)

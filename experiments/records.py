@@ -13,6 +13,7 @@ from tenfold.experiments.record_shapes import misshapen
 from tenfold.experiments.timing import Rate
 
 FORMAT_VERSION = 1
+REMEDIED = "with "  # starts the variant of a cell that ran with the doctor's fix
 
 
 def new_id() -> str:

@@ -1,6 +1,6 @@
 """Running one cell in this process, and turning however it ends into a record and an exit status."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +60,7 @@ def run_cell(settings: Settings, placement: Placement | None = None, record: Rec
     (results_dir(settings) / "records").mkdir(parents=True, exist_ok=True)  # fail now, and not after days
     exit_status = 0
     try:
-        RUNNERS[settings.stage](Cell(settings, placement or Placement(), record))
+        RUNNERS[settings.stage](_with_backend_chosen(Cell(settings, placement or Placement(), record)))
     except KeyboardInterrupt as stop:
         exit_status = stop.exit_status if isinstance(stop, StoppedError) else 130
         if record.first_step is None:
@@ -79,6 +79,16 @@ def run_cell(settings: Settings, placement: Placement | None = None, record: Rec
     finally:
         save(record, settings)
     return Outcome(record, exit_status)
+
+
+def _with_backend_chosen(cell: Cell) -> Cell:
+    if cell.settings.backend != "auto" or cell.settings.stage in BACKEND_FREE_STAGES:
+        return cell
+    from tenfold.experiments.auto import resolved  # which runs cells of its own
+
+    settings, record = resolved(cell), cell.record
+    record.backend, record.variant = settings.backend, settings.variant or ""
+    return replace(cell, settings=settings)
 
 
 def _explain(error: Exception) -> str:

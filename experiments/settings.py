@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tenfold.backends import backend_module
 from tenfold.backends.update import OptimizerConfig
 from tenfold.errors import require, require_choice, require_positive
 from tenfold.model.config import PRESETS, ModelConfig
@@ -15,9 +16,12 @@ from tenfold.pipeline.training.config import TrainConfig
 # A sweep runs them in this order.
 STAGES = (
     "all",
+    "doctor",
     "prepare",
     "precompile",
+    "ops",
     "verify",
+    "plan",
     "pretrain",
     "sft",
     "evaluate",
@@ -27,7 +31,7 @@ STAGES = (
     "kernels",
     "report",
 )
-BACKEND_FREE_STAGES = ("prepare", "export")
+BACKEND_FREE_STAGES = ("doctor", "prepare", "ops", "export")
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,26 @@ class SweepConfig:
 
 
 @dataclass(frozen=True)
+class DoctorConfig:
+    backends: str = "naive eager compile triton max onnx"  # to try, with spaces between
+
+    def __post_init__(self) -> None:
+        for name in self.backends.split():
+            backend_module(name)
+
+
+@dataclass(frozen=True)
+class PlanConfig:
+    seconds: float = 20.0  # of timed steps
+    watts: float | None = None  # unset: what the card reports
+    price_per_kwh: float | None = None
+    cards: str | None = None  # a CSV file of further cards, or of prices
+
+    def __post_init__(self) -> None:
+        require_positive("plan.", self, "seconds", "watts", "price_per_kwh")
+
+
+@dataclass(frozen=True)
 class Settings:
     stage: str = "all"
     backend: str = "eager"
@@ -87,6 +111,9 @@ class Settings:
     sweep: SweepConfig = field(default_factory=SweepConfig)
     experiment: str | None = None  # the named experiment that this cell is part of
     rung: str | None = None  # its place and name in a ladder
+    remedy_fp32: bool = False  # in a sweep: run with the doctor's fix for a slow fp32, and only where one helps
+    doctor: DoctorConfig = field(default_factory=DoctorConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, STAGES)

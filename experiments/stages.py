@@ -1,5 +1,6 @@
 """Each stage as an experiment: find its inputs, run it in a cell, and note what it measured."""
 
+import io
 import math
 import shlex
 import sys
@@ -15,6 +16,7 @@ from tenfold.console import progress_bar, say
 from tenfold.errors import UnsupportedError, require
 from tenfold.experiments.cell import RAW_SAMPLES, Cell
 from tenfold.experiments.kernels import chosen_cases, run_kernels
+from tenfold.experiments.plan import run_plan
 from tenfold.experiments.profile import run_profile
 from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
@@ -161,7 +163,8 @@ def run_infer(cell: Cell) -> None:
     cell.gate(checkpoint.model, "decode")
     cell.backend.device.reset_peak()
     with cell.meter.running():
-        replies = responder.chat(sys.stdout) if prompt is None else [responder.reply(prompt, sys.stdout)]
+        out = io.StringIO() if cell.placement.silent else sys.stdout
+        replies = responder.chat(out) if prompt is None else [responder.reply(prompt, out)]
     ended = time.perf_counter()
     cell.note_peak()
     seconds = [taken for reply in replies for taken in reply.token_seconds[1:]]
@@ -209,7 +212,15 @@ def run_export(cell: Cell) -> None:
     say(f"{report.text()}\nExported to {folder}. Try it with: python {shlex.quote(str(folder / 'generate.py'))}")
 
 
+def run_doctor(cell: Cell) -> None:
+    from tenfold.experiments import doctor  # which runs cells of its own
+
+    doctor.run_doctor(cell)
+
+
 RUNNERS: dict[str, Callable[[Cell], None]] = {
+    "doctor": run_doctor,
+    "plan": run_plan,
     "prepare": run_prepare,
     "precompile": run_precompile,
     "verify": run_verify,

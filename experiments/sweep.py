@@ -1,6 +1,6 @@
 """Several cells side by side, each in its own process and its own folder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,8 +8,10 @@ from tempfile import TemporaryDirectory
 from tenfold.console import say
 from tenfold.experiments import finished
 from tenfold.experiments.cell import Placement
+from tenfold.experiments.doctor import fp32_remedy
+from tenfold.experiments.doctor.traps import spelled
 from tenfold.experiments.isolation import libraries_loaded, run_apart
-from tenfold.experiments.records import Record, new_id
+from tenfold.experiments.records import REMEDIED, Record, new_id
 from tenfold.experiments.runner import results_dir, start_record
 from tenfold.experiments.settings import STAGES, GateConfig, Settings
 from tenfold.experiments.summary import comparison_text
@@ -32,6 +34,10 @@ def run_sweep(cells: Sequence[Settings]) -> int:
     with libraries_loaded(), deferred_signals() as stop:
         for number, asked in enumerate(ordered, start=1):
             settings = replace(asked, comparison=asked.comparison or comparison)
+            if remedy := fp32_remedy(settings) if settings.remedy_fp32 else {}:
+                settings = replace(settings, variant=f"{REMEDIED}{spelled(remedy)}")
+            elif settings.remedy_fp32:
+                continue
             record = start_record(settings)
             say(f"\n[{number}/{len(ordered)}] {settings.stage} {record.backend} {record.variant}".rstrip())
             earlier = (sources.get((settings.model, stage)) for stage in _STARTS_FROM.get(settings.stage, ()))
@@ -42,7 +48,7 @@ def run_sweep(cells: Sequence[Settings]) -> int:
             else:
                 name = f"{number}-{settings.stage}-{record.backend}".rstrip("-")
                 folder = Path(settings.workdir).expanduser() / "sweeps" / sweep_id / name
-                record = _measure(settings, Placement(folder, source, unattended=True), record, stop)
+                record = _measure(settings, Placement(folder, source, unattended=True), record, stop, remedy)
                 if stop.signal:
                     return 128 + stop.signal
                 finished.remember(asked, record, source)
@@ -53,10 +59,12 @@ def run_sweep(cells: Sequence[Settings]) -> int:
     return int(any(record.status in ("failed", "incorrect") for record in records))
 
 
-def _measure(settings: Settings, placement: Placement, record: Record, stop: StopRequest) -> Record:
+def _measure(
+    settings: Settings, placement: Placement, record: Record, stop: StopRequest, remedy: Mapping[str, str]
+) -> Record:
     compiles = settings.backend in _COMPILING and not settings.backend_options.get("compiled_dir")
     if not (settings.sweep.cold_start and settings.stage == "pretrain" and compiles):
-        return run_apart(settings, placement, record, stop, {})
+        return run_apart(settings, placement, record, stop, remedy)
     with TemporaryDirectory() as scratch:
         say("Timing a start with empty compiler caches.")
         caches = {name: f"{scratch}/{name}" for name in _CACHES}

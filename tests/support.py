@@ -36,7 +36,7 @@ def backends(*left_out, max_builds_again=False):
         "triton": [pytest.mark.slow, needs_triton],
         "max": [pytest.mark.slow, needs_max, *[pytest.mark.exhaustive] * max_builds_again],
     }
-    names = [name for name in group_options("backend") if name not in left_out]
+    names = [name for name in group_options("backend") if name not in (*left_out, "auto")]
     return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
 
 

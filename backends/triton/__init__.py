@@ -13,6 +13,7 @@ from tenfold.backends.benchmarks import Case, Contender
 from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.eager import checkpoint_blocks, set_attention
 from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
+from tenfold.backends.probes import captures
 from tenfold.backends.torch_evaluator import TorchEvaluator
 from tenfold.backends.torch_trainer import StepStyle
 from tenfold.errors import UnavailableError, UnsupportedError, require_choice
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 class Options:
     attention: str = "auto"
     matmul: str = "auto"
-    capture: bool = True
+    capture: bool | None = None  # unset: on a GPU whose device graphs pass their probe
     int8: bool = False  # weights, for decoding
 
     def __post_init__(self) -> None:
@@ -56,7 +57,7 @@ class TritonBackend:
         # FP8 is for products alone. Everything else keeps `base`.
         self.base = device.choose_precision(("bf16" if device.is_gpu else "fp32") if precision == "fp8" else precision)
         self.precision = "fp8" if precision == "fp8" else self.base
-        self.captured = options.capture and device.is_gpu
+        self.captured = captures(options.capture, device)
 
     def check(self, work: Work) -> None:
         if importlib.util.find_spec("triton") is None:

@@ -1,3 +1,3 @@
 name: compile
 attention: auto # flash, cudnn, efficient, written_out or mojo
-capture: true # device graphs, on a GPU
+capture: null # device graphs; unset: where they pass their probe

@@ -6,6 +6,7 @@ cells:
     all: stage=pretrain model=314m train.tokens_per_step=16384 train.steps=40 train.benchmark_seconds=15
     each:
       - rung="1 plain PyTorch" backend=naive
+      - backend=naive remedy_fp32=true
       - rung="2 TF32" backend=naive precision=tf32
       - rung="3 bf16" backend=naive precision=bf16
       - rung="4 fused attention" backend=eager backend.fused_optimizer=false

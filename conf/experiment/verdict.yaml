@@ -6,6 +6,7 @@ cells:
     all: stage=pretrain model=314m memory_gib=14 train.tokens_per_step=16384 train.steps=30 train.benchmark_seconds=10
     each:
       - rung="1 plain PyTorch" backend=naive
+      - backend=naive remedy_fp32=true
       - rung="2 bf16" backend=naive precision=bf16
       - rung="3 fused attention and AdamW" backend=eager
       - rung="4 Inductor and device graphs" backend=compile sweep.cold_start=true

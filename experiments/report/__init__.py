@@ -37,7 +37,7 @@ def _section(folder: str, device: str, records: Sequence[Record]) -> Section:
     torches = ", ".join(dict.fromkeys(str(record.versions.get("torch", "unknown")) for record in records))
     provenance = f"{len(records)} records, with torch {torches}, at commits {commits}."
     # A CPU that only prepared and exported for a GPU has nothing to answer.
-    trained = any(record.stage not in ("prepare", "export", "precompile") for record in records)
+    trained = any(record.stage not in ("prepare", "export", "precompile", "doctor", "ops") for record in records)
     return Section(
         title, slug, provenance, verdict(records) if device and trained else [], tables(records), plots(records)
     )

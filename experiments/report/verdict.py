@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tenfold.experiments.records import Record
+from tenfold.experiments.records import REMEDIED, Record
 from tenfold.experiments.report.speeds import (
     Race,
     Ratio,
@@ -40,7 +40,7 @@ def verdict(records: Sequence[Record]) -> list[Finding]:
             Finding("Ten times?", "Unmeasured: no backend has trained beside naive here.", "tenfold experiment=verdict")
         ]
     else:
-        findings = [_ten_times(race), _causes(race), _left_to_gain(race)]
+        findings = [_ten_times(race), *_remedied(race), _causes(race), _left_to_gain(race)]
     findings += [
         _mojo(
             "Attention in Mojo", records, lambda record: "attention=mojo" in record.variant and record.backend != "max"
@@ -69,6 +69,19 @@ def _ten_times(race: Race) -> Finding:
         f"{answer}. For {race.work}, {label(best)} trains at {speed(best):,.0f} tokens/s. That is {gain} "
         f"({gain.low:.2f} to {gain.high:.2f}) the speed of {baseline}.",
     )
+
+
+def _remedied(race: Race) -> list[Finding]:
+    naive, best = _ends(race)
+    return [
+        Finding(
+            "A fault in fp32",
+            f"A library fault slows naive here. Run {fixed.variant}, it is {Ratio(fixed, naive)} as fast. "
+            f"So {label(best)} is {Ratio(best, fixed)} naive with the fix, and {Ratio(best, naive)} without.",
+        )
+        for fixed in race.counted
+        if (fixed.backend, fixed.precision) == ("naive", "fp32") and fixed.variant.startswith(REMEDIED)
+    ]
 
 
 def _causes(race: Race) -> Finding:

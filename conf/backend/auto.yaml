@@ -1,0 +1,3 @@
+name: auto
+among: eager compile triton max onnx
+again: false # measure anew

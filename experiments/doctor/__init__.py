@@ -1,0 +1,120 @@
+"""stage=doctor: what this machine has, how fast it is, which backends work on it, and what is wrong with it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import torch
+
+from tenfold import storage
+from tenfold.backends import backend_module
+from tenfold.console import say
+from tenfold.experiments.cell import Cell, Placement
+from tenfold.experiments.doctor.machine import Machine, describe
+from tenfold.experiments.doctor.speeds import Speeds, measure
+from tenfold.experiments.doctor.traps import Diagnosis, diagnose, slow_fp32
+from tenfold.experiments.isolation import libraries_loaded, run_apart
+from tenfold.experiments.records import Record
+from tenfold.experiments.runner import results_dir, start_record
+from tenfold.experiments.settings import GateConfig, Settings
+from tenfold.pipeline.interrupts import StoppedError, deferred_signals
+
+FORMAT_VERSION = 1
+
+
+class Trial(NamedTuple):
+    backend: str
+    trains: bool
+    infers: bool
+    note: str  # what ran, or why it did not
+
+
+def run_doctor(cell: Cell) -> None:
+    settings, record, machine = cell.settings, cell.record, describe()
+    again = partial(measure, settings.device, settings.memory_gib)
+    say("Measuring the device.")
+    speeds = again({})
+    diagnoses, trials = diagnose(machine, speeds, again), list(_trials(settings))
+    record.device, record.provider = speeds.device, "Each backend in its own process"
+    record.raw["doctor"] = content = {
+        "machine": asdict(machine),
+        "speeds": asdict(speeds),
+        "backends": [trial._asdict() for trial in trials],
+        "diagnoses": [diagnosis._asdict() for diagnosis in diagnoses],
+    }
+    path = results_dir(settings) / "doctor.json"
+    storage.write_versioned(path, "doctor", FORMAT_VERSION, content)
+    print("\n".join([*_facts(machine), *_speeds(speeds), *_findings(trials, diagnoses)]), flush=True)
+    say(f"For a bug report, attach {path}.")
+
+
+def fp32_remedy(settings: Settings) -> Mapping[str, str]:
+    """The variables that put a slow fp32 right, or none."""
+    if not torch.version.hip:
+        return {}
+    again = partial(measure, settings.device, settings.memory_gib)
+    found = slow_fp32(describe(), again({}), again)
+    return found.environment if found else {}
+
+
+def _trials(settings: Settings) -> Iterator[Trial]:
+    """The gate on the tiny model, which takes real optimiser steps and decodes real tokens."""
+    with TemporaryDirectory() as scratch, libraries_loaded(), deferred_signals() as stop:
+        tiny = Settings("verify", device=settings.device, memory_gib=settings.memory_gib, sweep=settings.sweep)
+        tiny = replace(tiny, workdir=scratch, results_dir=scratch, gate=GateConfig(quick=True))
+        for name in settings.doctor.backends.split():
+            say(f"\nTrying {name}.")
+            own = replace(tiny, backend=name, backend_options=asdict(backend_module(name).Options()))
+            record = run_apart(own, Placement(), start_record(own), stop, {})
+            if stop.signal:
+                raise StoppedError(stop.signal)
+            yield _trial(record)
+
+
+def _trial(record: Record) -> Trial:
+    if "interpreter" in record.provider:
+        return Trial(
+            record.backend,
+            False,
+            False,
+            record.reason or "It needs a GPU. Its kernels pass the gate in the interpreter.",
+        )
+    passed = [found["work"] for found in record.gate_results if all(check["passed"] for check in found["checks"])]
+    return Trial(
+        record.backend, "train" in passed, "decode" in passed, record.reason or f"{record.precision}; {record.provider}"
+    )
+
+
+def _facts(machine: Machine) -> Iterator[str]:
+    yield f"\n{machine.system}"
+    yield ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    for index, gpu in enumerate(machine.visible_gpus):
+        yield f"GPU {index}: {gpu.name} ({gpu.architecture}), {gpu.memory_gib} GiB"
+    if not machine.visible_gpus:
+        yield "torch sees no GPU."
+    yield from (f"{name}={value}" for name, value in machine.environment.items())
+
+
+def _speeds(speeds: Speeds) -> Iterator[str]:
+    if speeds.error:
+        return
+    sides = sorted({side for rates in speeds.tflops.values() for side in rates})
+    yield f"\n{speeds.device}\nTFLOPS by side " + "".join(f"{side:>10,}" for side in sides)
+    for precision, rates in speeds.tflops.items():
+        yield f"{precision:<15}" + "".join(f"{rate:>10.3g}" for rate in rates.values())
+    yield f"Memory: {speeds.gb_per_s:,.0f} GB/s. precision=auto takes {speeds.precision}."
+    fused = ", ".join(speeds.fused_attention) or "none"
+    yield f"Fused attention: {fused}. A plain call runs {speeds.default_attention}."
+    if speeds.device_graphs is not None:
+        yield f"Device graphs {'replay correctly' if speeds.device_graphs else 'fail their probe'}."
+
+
+def _findings(trials: list[Trial], diagnoses: list[Diagnosis]) -> Iterator[str]:
+    yield "\nbackend  trains  infers"
+    for name, trains, infers, note in trials:
+        yield f"{name:<9}{'yes' if trains else 'no':<8}{'yes' if infers else 'no':<8}{note}"
+    yield from (f"\nProblem: {found.problem}\nFix: {found.fix}" for found in diagnoses)
+    if not diagnoses:
+        yield "\nNone of the known traps was found."

@@ -1,0 +1,78 @@
+"""A device's products, bandwidth and attention, measured in a new process so that a setting can be tried."""
+
+import math
+import multiprocessing
+import os
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from unittest.mock import patch
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tenfold.backends.attention import KERNELS, PYTORCH_FUSED, time_kernel
+from tenfold.backends.device import DTYPES, Device, open_device
+from tenfold.backends.probes import product_seconds, replays_correctly
+from tenfold.errors import UserError
+from tenfold.experiments.kernels import bandwidth
+from tenfold.model.config import PRESETS
+from tenfold.model.operations import fused_attention
+
+_LONGEST_SECONDS = 0.5  # a product that takes longer is not tried at the next size
+
+
+@dataclass(frozen=True)
+class Speeds:
+    device: str = ""
+    precision: str = ""  # what `auto` takes
+    tflops: dict[str, dict[int, float]] = field(default_factory=dict)  # by precision, then by side
+    gb_per_s: float = 0.0
+    fused_attention: list[str] = field(default_factory=list)  # those that run, fastest first
+    default_attention: str = ""  # the operation that PyTorch's own call ends in
+    device_graphs: bool | None = None  # whether they replay correctly; a CPU has none
+    error: str = ""
+
+    def largest(self, precision: str) -> float:
+        rates = self.tflops.get(precision)
+        return rates[max(rates)] if rates else 0.0
+
+
+def measure(device: str, memory_gib: float | None, environment: Mapping[str, str]) -> Speeds:
+    with patch.dict(os.environ, environment), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_measure, device, memory_gib).result()
+        except BrokenProcessPool:
+            return Speeds(error="The process that measured the device crashed.")
+        except (RuntimeError, UserError) as error:
+            return Speeds(error=" ".join(str(error).split())[:300])
+
+
+def _measure(asked: str, memory_gib: float | None) -> Speeds:
+    device = open_device(asked, memory_gib)
+    precision, sides = device.choose_precision("auto"), (1024, 2048, 4096, 8192) if device.is_gpu else (256, 512, 1024)
+    tflops = {name: _rates(device, name, sides) for name in DTYPES if name != "tf32" or device.has_tf32()}
+    seconds = {name: time_kernel(KERNELS[name], PRESETS["314m"], device, precision) for name in PYTORCH_FUSED}
+    fused = sorted((name for name in seconds if seconds[name] < math.inf), key=seconds.__getitem__)
+    graphs = replays_correctly(device) if device.is_gpu else None
+    return Speeds(device.name, precision, tflops, bandwidth(device) / 1e9, fused, _default(device, precision), graphs)
+
+
+def _rates(device: Device, precision: str, sides: tuple[int, ...]) -> dict[int, float]:
+    rates = {}
+    for side in sides:
+        seconds = product_seconds(device, precision, side)
+        rates[side] = 2 * side**3 / seconds / 1e12
+        if seconds > _LONGEST_SECONDS:
+            break
+    return rates
+
+
+def _default(device: Device, precision: str) -> str:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
+    heads = torch.randn(1, 16, 256, 64, device=device.torch, dtype=DTYPES[precision], requires_grad=True)
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        fused_attention(heads, heads, heads, None)
+    names = [event.name for event in profiler.events() or () if event.name.startswith("aten::_scaled_dot_product_")]
+    return names[0].removeprefix("aten::_scaled_dot_product_") if names else "unknown"

@@ -1,0 +1,107 @@
+"""The known traps: how each shows in a machine's facts and speeds, and its fix."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from tenfold.experiments.doctor.machine import INTEGRATED, Machine
+from tenfold.experiments.doctor.speeds import Speeds
+
+Measure = Callable[[Mapping[str, str]], Speeds]  # again, with these variables set
+
+_FP32_REMEDIES = (
+    {"TORCH_BLAS_PREFER_HIPBLASLT": "0"},
+    {"PYTORCH_TUNABLEOP_ENABLED": "1", "PYTORCH_TUNABLEOP_FILENAME": "/dev/null"},
+)
+_ATTENTION_REMEDY = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
+_HELPS = 1.3
+
+
+class Diagnosis(NamedTuple):
+    trap: str
+    problem: str
+    fix: str
+    environment: Mapping[str, str] = {}  # a setting that was measured to help
+
+
+def spelled(environment: Mapping[str, str]) -> str:
+    """The first variable is the remedy. Any other only keeps the measurement tidy."""
+    return "=".join(next(iter(environment.items())))
+
+
+def diagnose(machine: Machine, speeds: Speeds, measure: Measure) -> list[Diagnosis]:
+    found = [*_reaching_the_card(machine), *_tools(machine)]
+    if speeds.error:
+        return [
+            *found,
+            Diagnosis(
+                "device", f"The device cannot be measured. {speeds.error}", "Check its driver and torch's build."
+            ),
+        ]
+    return found + list(filter(None, (slow_fp32(machine, speeds, measure), _unfused(machine, speeds, measure))))
+
+
+def _reaching_the_card(machine: Machine) -> Iterator[Diagnosis]:
+    on_rocm, gpus, cards = "rocm" in machine.versions, machine.visible_gpus, machine.amd_architectures
+    if (cards or machine.kfd != "absent") and not on_rocm and not gpus:
+        build = "CUDA" if "cuda" in machine.versions else "CPU"
+        fix = "Install AMD's ROCm build of torch, as docs/radeon.md shows."
+        yield Diagnosis("torch build", f"This machine has an AMD GPU, and torch is a {build} build.", fix)
+    if machine.kfd == "forbidden":
+        fix = "Run: sudo usermod -aG render,video $USER. Then log out and in again."
+        yield Diagnosis("kfd", "This user may not open /dev/kfd, so ROCm sees no GPU.", fix)
+    elif machine.kfd == "absent" and (on_rocm or cards) and not gpus:
+        fix = "Load the amdgpu driver. For a container, give it --device=/dev/kfd --device=/dev/dri."
+        yield Diagnosis("kfd", "/dev/kfd does not exist, so ROCm sees no GPU.", fix)
+    separate = [str(index) for index, gpu in enumerate(gpus) if gpu.architecture not in INTEGRATED]
+    if separate and len(separate) < len(gpus):
+        problem = "torch also sees an integrated GPU, which changes the BLAS library that it picks."
+        yield Diagnosis("integrated GPU", problem, f"Run: export HIP_VISIBLE_DEVICES={','.join(separate)}")
+    supported = [card for card in cards if card in machine.built_for and card not in INTEGRATED]
+    if "HSA_OVERRIDE_GFX_VERSION" in machine.environment and supported:
+        problem = f"HSA_OVERRIDE_GFX_VERSION gives {supported[0]} another card's kernels, and torch has its own."
+        yield Diagnosis(
+            "override", problem, "Run: unset HSA_OVERRIDE_GFX_VERSION. Take it out of your shell's profile too."
+        )
+
+
+def _tools(machine: Machine) -> Iterator[Diagnosis]:
+    if len(runtimes := [name for name in machine.versions if name.startswith("onnxruntime")]) > 1:
+        fix = f"Run: pip uninstall {' '.join(runtimes)}. Then install only the one for your GPU."
+        yield Diagnosis("onnxruntime", f"{' and '.join(runtimes)} overwrite each other's files.", fix)
+    if not (machine.has_compiler and machine.has_python_headers):
+        missing = "Python's headers" if machine.has_compiler else "a C++ compiler"
+        fix = "Run: sudo apt install build-essential python3-dev"
+        yield Diagnosis(
+            "compiler", f"backend=compile and backend=triton need {missing}, which this machine lacks.", fix
+        )
+
+
+def slow_fp32(machine: Machine, speeds: Speeds, measure: Measure) -> Diagnosis | None:
+    """A Radeon's fp32 rate is about a quarter of its 16-bit one, and does not fall as matrices grow."""
+    rate, best = speeds.largest("fp32"), max(speeds.tflops.get("fp32", {}).values(), default=0)
+    if not ("rocm" in machine.versions and machine.visible_gpus and rate):
+        return None
+    if rate > 0.6 * best and rate > max(speeds.largest("bf16"), speeds.largest("fp16")) / 16:
+        return None
+    tried = [(measure(remedy).largest("fp32"), remedy) for remedy in _FP32_REMEDIES]
+    figures = " and ".join(f"{found:.3g} with {spelled(remedy)}" for found, remedy in tried)
+    problem = f"Large fp32 products are slow, as in a known hipBLASLt fault: {rate:.3g} TFLOPS as it is, {figures}."
+    found, remedy = max(tried, key=lambda pair: pair[0])
+    if found < _HELPS * rate:
+        return Diagnosis("slow fp32", problem, "Neither setting helps. Train in 16 bits, which precision=auto does.")
+    return Diagnosis("slow fp32", problem, f"Run: export {spelled(remedy)}", remedy)
+
+
+def _unfused(machine: Machine, speeds: Speeds, measure: Measure) -> Diagnosis | None:
+    if speeds.fused_attention or not machine.visible_gpus:
+        return None
+    problem, own = (
+        f"PyTorch has no fused attention in {speeds.precision} here",
+        "Use backend=triton, which has its own.",
+    )
+    if "rocm" not in machine.versions:
+        return Diagnosis("attention", f"{problem}.", own)
+    if kernels := measure(_ATTENTION_REMEDY).fused_attention:
+        problem += f", and with {spelled(_ATTENTION_REMEDY)} it has {' and '.join(kernels)}."
+        return Diagnosis("attention", problem, f"Run: export {spelled(_ATTENTION_REMEDY)}", _ATTENTION_REMEDY)
+    return Diagnosis("attention", f"{problem}, with or without {spelled(_ATTENTION_REMEDY)}.", own)

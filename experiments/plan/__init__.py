@@ -1,0 +1,120 @@
+"""stage=plan: how long a run will take, whether it fits, and what it would be on another card."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+import pandas as pd
+
+from tenfold.backends.device import GIB
+from tenfold.backends.probes import product_seconds
+from tenfold.console import say
+from tenfold.experiments.cell import Cell
+from tenfold.experiments.kernels import bandwidth
+from tenfold.experiments.plan.cards import USUAL_BYTES_PER_FLOP, Card, load_cards
+from tenfold.experiments.plan.sample import Sample, take_sample
+from tenfold.experiments.settings import PlanConfig
+from tenfold.model.config import ModelConfig
+from tenfold.model.weights import parameter_count
+from tenfold.pipeline.prepare import find_tokens
+from tenfold.pipeline.pretrain import DEFAULT_SEQUENCES, pretraining_job
+from tenfold.pipeline.training.config import TrainConfig
+from tenfold.pipeline.training.loop import Job
+
+_TOKENS_PER_PARAMETER = 20  # what Hoffmann et al. (2022) found to use compute best
+
+
+def run_plan(cell: Cell) -> None:
+    settings, record, cards = cell.settings, cell.record, load_cards(cell.settings.plan.cards)
+    cell.backend.check("train")
+    model, tokens = settings.new_model, find_tokens(settings.data, cell.workdir)
+    step = settings.train.tokens_per_step or DEFAULT_SEQUENCES * model.context
+    train = replace(settings.train, tokens_per_step=step, benchmark_seconds=settings.plan.seconds)
+    job = pretraining_job(cell.run, model, tokens, train, settings.optimizer, settings.seed)
+    cell.note_model(job.model)
+    steps = train.steps or math.ceil(_budget(job) / step)
+    cell.workdir.mkdir(parents=True, exist_ok=True)
+    say(f"Timing {job.model.name} on {cell.backend.name} for {settings.plan.seconds:g} s.")
+    sample = take_sample(cell, job)
+    hours = run_seconds(sample, steps, train) / 3600
+    record.set_rate(sample.rate)
+    record.tokens_per_step, record.peak_gib = step, sample.memory_gib
+    record.metrics = {"tokens": steps * step, "hours": hours} | {k: v for k, v in asdict(sample).items() if k != "rate"}
+    flops, traffic = job.model.flops_per_token() * steps * step, _bytes_per_flop(cell, job.model, sample)
+    rows = [_projected(card, cell, job.model, card.hours(flops, traffic)) for card in cards]
+    record.raw["projected"] = rows
+    table = pd.DataFrame(rows).fillna("").to_string(index=False)
+    lines = [
+        f"\n{job.model.name}: {parameter_count(job.model):,} parameters, {steps * step:,} tokens in {steps:,} steps."
+    ]
+    lines += [
+        f"\nFrom a short run on {record.device} ({record.backend}, {record.precision}):",
+        *_here(sample, hours, settings.plan),
+    ]
+    lines += ["\nProjected from the makers' figures, not measured; in 16 bits, with the card at its full power:", table]
+    print("\n".join(lines), flush=True)
+
+
+def _budget(job: Job) -> float:
+    if job.train.tokens or job.train.epochs:
+        return job.train.tokens or (job.train.epochs or 0) * job.data.tokens_per_epoch
+    say(f"No length is given, so this plans {_TOKENS_PER_PARAMETER} tokens a parameter. Set train.tokens to change it.")
+    return _TOKENS_PER_PARAMETER * parameter_count(job.model)
+
+
+def run_seconds(sample: Sample, steps: int, train: TrainConfig) -> float:
+    """The loop validates at the start, at its own interval, and before each save."""
+    saves = math.ceil(steps / train.save_every)
+    both = steps // math.lcm(train.eval_every, train.save_every)
+    last_is_due = steps % train.eval_every == 0 or steps % train.save_every == 0
+    validations = 1 + steps // train.eval_every + steps // train.save_every - both + (not last_is_due)
+    stepping = steps * (train.tokens_per_step or 0) / sample.rate.median
+    return sample.startup_seconds + stepping + validations * sample.validation_seconds + saves * sample.save_seconds
+
+
+def _bytes_per_flop(cell: Cell, config: ModelConfig, sample: Sample) -> float:
+    """What a step takes beyond its products, as memory traffic. A CPU or fp32 says nothing about a GPU in 16 bits."""
+    device = cell.backend.device
+    if not device.is_gpu or cell.backend.precision not in ("bf16", "fp16"):
+        return USUAL_BYTES_PER_FLOP
+    device.release()
+    in_products = product_seconds(device, cell.backend.precision, 4096) / (2 * 4096**3)
+    return max(0.0, 1 / (sample.rate.median * config.flops_per_token()) - in_products) * bandwidth(device)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _here(sample: Sample, hours: float, plan: PlanConfig) -> Iterator[str]:
+    yield f"  Time    {_figure(hours)} hours, at {sample.rate.median:,.0f} tokens/s, with validation and checkpoints"
+    memory = "unmeasured" if sample.memory_gib is None else f"{sample.memory_gib:.1f} GiB"
+    yield f"  Memory  {memory}, with {sample.micro_batch} sequences at once"
+    if (watts := plan.watts or sample.watts) is None:
+        yield "  Energy  unknown: this device reports no power. Set plan.watts."
+        return
+    energy = watts * hours / 1e3
+    yield f"  Energy  {_figure(energy)} kWh, at {watts:.0f} W" + ("" if plan.watts else " for the card alone")
+    yield (
+        f"  Cost    {_figure(energy * plan.price_per_kwh)}"
+        if plan.price_per_kwh
+        else "  Cost    unknown. Set plan.price_per_kwh."
+    )
+
+
+def _projected(card: Card, cell: Cell, config: ModelConfig, hours: tuple[float, float]) -> dict[str, str]:
+    def scaled(factor: float) -> str:
+        return " to ".join(_figure(factor * bound) for bound in hours)
+
+    room, tariff = (card.memory_gib - 1) * GIB - 16 * parameter_count(config), cell.settings.plan.price_per_kwh
+    needs = [config.context * cell.backend.activation_bytes(config, recomputes) for recomputes in (False, True)]
+    row = {"Card": card.name, "GiB": f"{card.memory_gib:g}"}
+    if room < min(needs):
+        return row | {"Fits": "no"}
+    row |= {"Fits": "yes" if room >= needs[0] else "with activation checkpointing"}
+    if room < needs[0]:  # the forward pass then runs twice
+        hours = (hours[0] * 4 / 3, hours[1] * 4 / 3)
+    row |= {"Hours": scaled(1), "kWh": scaled(card.watts / 1e3)}
+    if per_hour := card.price_per_hour or (tariff and tariff * card.watts / 1e3):
+        row["Cost of the run"] = scaled(per_hour)
+    return row | ({"Card's price": _figure(card.price)} if card.price else {})

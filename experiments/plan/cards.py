@@ -1,0 +1,82 @@
+"""The table of cards, and a training run projected onto one from its maker's figures."""
+
+import csv
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from tenfold.errors import UserError, require
+from tenfold.pipeline.encoding import detect_encoding
+
+BUILT_IN = Path(__file__).with_name("cards.csv")
+_MAX_BYTES = 1_000_000
+_FIGURES, _PRICES = ("memory_gib", "tflops", "gb_per_s", "watts"), ("price", "price_per_hour")
+
+# The shares of a maker's GEMM rate and bandwidth that software reaches. An H200 gives 77% and 90%, and owners of an
+# RX 9070 XT report 36% to 68% of its GEMM rate.
+_BEST, _WORST = (0.8, 0.9), (0.35, 0.7)
+# All that is not GEMM, as memory traffic. This is the 314M model under `compile` on an H200, for a machine with no GPU.
+USUAL_BYTES_PER_FLOP = 0.004
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    memory_gib: float
+    tflops: float  # dense, in 16 bits
+    gb_per_s: float
+    watts: float
+    price: float | None = None
+    price_per_hour: float | None = None
+
+    def hours(self, flops: float, bytes_per_flop: float) -> tuple[float, float]:
+        """The least and the most."""
+        best, worst = (
+            flops * (1e-12 / (gemm * self.tflops) + 1e-9 * bytes_per_flop / (memory * self.gb_per_s)) / 3600
+            for gemm, memory in (_BEST, _WORST)
+        )
+        return best, worst
+
+
+def load_cards(own: str | None) -> list[Card]:
+    """A row of the user's file adds a card, or changes the figures that it gives of a built-in one."""
+    rows = _rows(BUILT_IN)
+    for key, row in _rows(Path(own).expanduser()).items() if own else ():
+        rows[key] = rows.get(key, {}) | row
+    return [_card(row, own) for row in rows.values()]
+
+
+def _rows(path: Path) -> dict[str, dict[str, str]]:
+    require(
+        path.is_file() and path.stat().st_size <= _MAX_BYTES,
+        f"plan.cards={path} is not a file of at most 1 MB. Give a CSV file.",
+    )
+    content = path.read_bytes()
+    text = content.decode(detect_encoding(content, path), "replace")
+    separator = max(",;\t", key=text.partition("\n")[0].count)
+    try:
+        header, *lines = [*csv.reader(text.splitlines(), delimiter=separator)] or [[]]
+    except csv.Error as error:
+        raise UserError(f"{path} cannot be read as CSV ({error}). Save it again.") from None
+    header = [name.strip().lower() for name in header]
+    require(
+        "name" in header,
+        f"{path} has no column called name. Its columns may be: name, {', '.join(_FIGURES + _PRICES)}.",
+    )
+    rows = ({key: cell.strip() for key, cell in zip(header, line, strict=False) if cell.strip()} for line in lines)
+    return {row["name"].lower(): row for row in rows if "name" in row}
+
+
+def _card(row: dict[str, str], origin: str | None) -> Card:
+    figures = {}
+    for key in (*_FIGURES, *(price for price in _PRICES if price in row)):
+        try:
+            figures[key] = float(row.get(key, ""))
+        except ValueError:
+            figures[key] = math.nan
+        require(
+            0 < figures[key] < math.inf,
+            f"In {origin}, {row['name']} needs a number above 0, such as 1250.5, for {key}. "
+            "Add it, or use the name of a built-in card.",
+        )
+    return Card(row["name"], **figures)
