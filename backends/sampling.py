@@ -24,6 +24,8 @@ def sample(logits: Tensor, uniform: float, sampling: Sampling) -> Tensor:
     """Tokens (batch,) from logits (batch, vocab). The caller draws `uniform`, so a seed means the same anywhere."""
     if sampling.temperature == 0:
         return logits.argmax(dim=-1)
+    if sampling.top_p == 1 and not 0 < sampling.top_k < logits.size(-1):  # sorting would take a fifth of a fast token
+        return _drawn((logits / max(sampling.temperature, 1e-30)).softmax(dim=-1), uniform)[:, 0]
     if 0 < sampling.top_k < logits.size(-1):
         ranked, tokens = logits.topk(sampling.top_k, dim=-1)
     else:
@@ -32,6 +34,10 @@ def sample(logits: Tensor, uniform: float, sampling: Sampling) -> Tensor:
     probabilities = ((ranked - ranked[:, :1]) / max(sampling.temperature, 1e-30)).softmax(dim=-1)
     if sampling.top_p < 1:
         probabilities = probabilities * (probabilities.cumsum(dim=-1) - probabilities < sampling.top_p)
+    return tokens.gather(-1, _drawn(probabilities, uniform))[:, 0]
+
+
+def _drawn(probabilities: Tensor, uniform: float) -> Tensor:
+    """The first index whose running sum passes the draw, which is never one of no probability."""
     cumulative = probabilities.cumsum(dim=-1)
-    rank = torch.searchsorted(cumulative, cumulative[:, -1:] * uniform)
-    return tokens.gather(-1, rank.clamp(max=tokens.size(-1) - 1))[:, 0]
+    return torch.searchsorted(cumulative, cumulative[:, -1:] * max(uniform, 1e-30)).clamp(max=cumulative.size(-1) - 1)

@@ -40,7 +40,7 @@ def resolved(cell: Cell) -> Settings:
         name = _winner(_race(trial, options.among.split(), cell.placement))
         with suppress(OSError):
             storage.write_versioned(path, "auto", _FORMAT_VERSION, {"backend": name})
-    say(f"backend=auto takes {name}, the fastest here that passes the gate. backend.again=true measures anew.")
+    say(f"backend=auto takes {name}: none that passes the gate is clearly faster. backend.again=true measures anew.")
     return _on(settings, name)
 
 

@@ -38,7 +38,9 @@ class _Peer:
         import transformers
 
         theirs, tensors = as_gpt2(config, weights)
-        self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**theirs, use_cache=False))
+        self.model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(**theirs, use_cache=False, bos_token_id=0, eos_token_id=0)
+        )
         self.model.load_state_dict(tensors, strict=not config.tied_embeddings)
         self.model.to(device.torch).train()
         self.device, self.precision, self.rule = device, precision, OptimizerConfig()

@@ -29,7 +29,9 @@ def source_fingerprint() -> str:
 
 @functools.cache
 def commit() -> str:
-    """From the checkout, from pip's note of a git URL, or from TENFOLD_COMMIT for a copy that has neither."""
+    """From TENFOLD_COMMIT, which is for a copy; or else from the checkout, or from pip's note of a git URL."""
+    if given := os.environ.get("TENFOLD_COMMIT"):
+        return given
     with suppress(OSError, subprocess.CalledProcessError):
         if (_ROOT / ".git").exists():
             changed = _git("status", "--porcelain", "--", *_SOURCE_FOLDERS, "conf")
@@ -38,7 +40,7 @@ def commit() -> str:
         return json.loads(metadata.distribution("tenfold").read_text("direct_url.json") or "{}")["vcs_info"][
             "commit_id"
         ][:12]
-    return os.environ.get("TENFOLD_COMMIT", "unknown")
+    return "unknown"
 
 
 def _git(*arguments: str) -> str:

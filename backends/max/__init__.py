@@ -144,7 +144,7 @@ class MaxBackend:
         size = DTYPES[self.precision].itemsize
         scores = 0 if self._fuses_attention(config) else config.heads * config.context
         block = 12 * config.width + size * (2 * config.width + config.qkv_width + config.up_width + config.hidden_width)
-        block += size * scores
+        block += 4 * scores
         kept = config.layers * 4 * config.width + block if checkpointing else config.layers * block
         fused_loss = self.for_gpu and self.mojo_matmul and self.precision == "bf16"
         return kept + max((4 if fused_loss else 16) * config.vocab_size, block + 16 * scores)
@@ -153,13 +153,14 @@ class MaxBackend:
         runtime = self._runtime(config, "train")
         from tenfold.backends.max.trainer import MaxTrainer
 
-        return MaxTrainer(runtime, config, state, spec)
+        return MaxTrainer(runtime, config, state, spec, self._fuses_attention(config))
 
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
         runtime = self._runtime(config, "train")
         from tenfold.backends.max.trainer import MaxEvaluator
 
-        return MaxEvaluator(runtime, config, build_model(config, weights, self.device.torch).state_dict())
+        on_device = build_model(config, weights, self.device.torch).state_dict()
+        return MaxEvaluator(runtime, config, on_device, self._fuses_attention(config))
 
     def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
         runtime = self._runtime(config, "decode")

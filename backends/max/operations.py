@@ -40,7 +40,7 @@ def _run_alone(name: str, *tensors: Tensor) -> list[Tensor]:
     from tenfold.backends.max.runtime import attention_runtime
 
     run = attention_runtime(tensors[0].dtype, tensors[0].device)
-    return [run.read(buffer) for buffer in run(name, *run.share(t.detach().contiguous() for t in tensors))]
+    return run.for_torch(name, [tensor.detach().contiguous() for tensor in tensors])
 
 
 def _like(tensor: Tensor) -> Tensor:

@@ -41,6 +41,16 @@ class Runtime:
         replays.append(functools.partial(program.replay, key, *inputs))
         return program.capture(key, *inputs)
 
+    def for_torch(self, name: str, tensors: list[Tensor]) -> list[Tensor]:
+        """A call amid PyTorch's work. On a GPU the two streams wait for each other, and the host for neither."""
+        if not (handle := self.device.default_queue.native_stream_handle):
+            return [self.read(buffer) for buffer in self(name, *self.share(tensors))]
+        ours, theirs = torch.cuda.ExternalStream(handle, self.torch), torch.cuda.current_stream(self.torch)
+        ours.wait_stream(theirs)
+        results = self(name, *map(Buffer.from_dlpack, tensors))
+        theirs.wait_stream(ours)
+        return [torch.from_dlpack(buffer) for buffer in results]
+
     def share(self, tensors: Iterable[Tensor]) -> list[Buffer]:
         """The same memory, with no copy."""
         self.hand_over()

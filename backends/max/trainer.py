@@ -36,12 +36,20 @@ def split_by_program(config: ModelConfig, runtime: Runtime, tensors: Weights, ti
 
 
 class MaxEvaluator:
-    def __init__(self, run: Runtime, config: ModelConfig, weights: Weights) -> None:
-        """`weights` are on the device already, and are shared."""
+    def __init__(self, run: Runtime, config: ModelConfig, weights: Weights, fused: bool = True) -> None:
+        """`weights` are on the device already, and are shared. Attention that is not `fused` takes a mask."""
         self.run, self.weights = run, split_by_program(config, run, weights, config.tied_embeddings)
+        self.masks: dict[int, Buffer] | None = None if fused else {}
+
+    def _embed(self, tokens: Buffer) -> Buffers:
+        """The first hidden state, and what every block takes beside it."""
+        given, length = self.run("embed", *self.weights.embedding, tokens), tokens.shape[1]
+        if self.masks is not None and length not in self.masks:
+            self.masks[length] = self.run.send(torch.full((length, length), -1e30).triu(1))
+        return given if self.masks is None else [*given, self.masks[length]]
 
     def _logits(self, inputs: Tensor) -> Buffer:
-        x, *placement = self.run("embed", *self.weights.embedding, self.run.send(inputs))
+        x, *placement = self._embed(self.run.send(inputs))
         for weights in self.weights.blocks:
             x = self.run("block", *weights, x, *placement)[0]
         return self.run("logits", *self.weights.head, x)[0]
@@ -58,7 +66,9 @@ class MaxEvaluator:
 
 
 class MaxTrainer(MaxEvaluator):
-    def __init__(self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> None:
+    def __init__(
+        self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec, fused: bool = True
+    ) -> None:
         check_weights(config, state.weights)
         self.spec, self.updates, self.carried = spec, state.updates, (state.loss_scale, state.updates_at_scale)
         self.flat: dict[float, Buffers] = {}  # weights, gradients and both moments
@@ -72,7 +82,7 @@ class MaxTrainer(MaxEvaluator):
             self.views["weight"][name].copy_(weight)
             for moment in MOMENTS if state.moments else ():
                 self.views[moment][name].copy_(state.moments[f"{moment}/{name}"])
-        super().__init__(run, config, self.views["weight"])
+        super().__init__(run, config, self.views["weight"], fused)
         self.gradients = split_by_program(config, run, self.views["gradient"], config.tied_embeddings)
         if run.torch.type != "cpu":  # reach the peak of memory now, while running out still costs nothing
             tokens = torch.zeros(max(spec.shapes, key=math.prod), dtype=torch.long)
@@ -82,7 +92,7 @@ class MaxTrainer(MaxEvaluator):
     def _accumulate(self, batch: Batch, scale: Buffer) -> Buffer:
         run, weights, sums = self.run, self.weights, self.gradients
         tokens, targets = map(run.send, batch)
-        x, *placement = run("embed", *weights.embedding, tokens)
+        x, *placement = self._embed(tokens)
         waiting = []
         for block in weights.blocks:
             y, *kept = run("block", *block, x, *placement)
