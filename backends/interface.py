@@ -53,6 +53,7 @@ class TrainerSpec:
     shapes: tuple[Shape, ...]  # every micro-batch has one of these, so nothing compiles in the middle of a run
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     activation_checkpointing: bool = False
+    seed: int = 0  # of dropout, in a model that has it
 
 
 class StepResult(NamedTuple):

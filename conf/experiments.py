@@ -25,6 +25,10 @@ def command_lines(cells: Any, device: str, typed: Arguments) -> list[Arguments]:
     for line in lines:
         own = parse_arguments(["-m", *shlex.split(f"{part.get('all', '')} {line}")])
         by_key = {_key(text): text for text in (*own.overrides, *typed.overrides)}
+        if "own.file" in typed.texts:
+            by_key = {
+                key: text for key, text in by_key.items() if key.partition(".")[0] != "model" or text in typed.overrides
+            }
         if any(_key(text) in ("train.tokens", "train.epochs") for text in typed.overrides):
             by_key.pop("train.steps", None)
         merged.append(replace(typed, overrides=list(by_key.values()), texts=own.texts | typed.texts, multirun=True))

@@ -13,6 +13,7 @@ from tenfold.backends.update import OptimizerConfig
 from tenfold.errors import UserError, require
 from tenfold.experiments.settings import DoctorConfig, GateConfig, KernelsConfig, PlanConfig, Settings, SweepConfig
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnSettings
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.export import ExportConfig
 from tenfold.pipeline.infer import InferConfig
@@ -32,6 +33,7 @@ SECTIONS: dict[str, Any] = {
     "sweep": SweepConfig,
     "doctor": DoctorConfig,
     "plan": PlanConfig,
+    "own": OwnSettings,
 }
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 

@@ -31,7 +31,7 @@ def resolved(cell: Cell) -> Settings:
     device = open_device(settings.device, settings.memory_gib)
     device.release()
     work = [trial.stage, asdict(trial.new_model), settings.precision, settings.memory_gib, options.among]
-    work += [trial.train.tokens_per_step, trial.train.activation_checkpointing]
+    work += [trial.train.tokens_per_step, trial.train.activation_checkpointing, settings.own.fuse_attention]
     key = storage.digest([work, device.name, source_fingerprint(), versions(), kernel_switches()])
     path, name = storage.cache_folder() / "auto" / f"{key}.json", None
     with suppress(UserError):  # missing or damaged: the race runs again
@@ -54,13 +54,18 @@ def _trial(cell: Cell) -> Settings:
     if settings.stage in ("infer", "evaluate"):
         checkpoint = cell.checkpoint(("pretrain", "sft"), settings.run)
         infer = InferConfig("The", max_new_tokens=48, stop_at_end=False, temperature=0.0, template=False)
-        return replace(settings, model=checkpoint.model, infer=infer, train=replace(settings.train, eval_steps=1))
+        return replace(
+            settings,
+            model=None if settings.own.file else checkpoint.model,
+            infer=infer,
+            train=replace(settings.train, eval_steps=1),
+        )
     starts_from_weights = settings.stage == "sft" or settings.checkpoint
     model = cell.checkpoint(("pretrain",)).model if starts_from_weights else settings.new_model
     train = replace(settings.train, steps=30, tokens=None, epochs=None, benchmark_seconds=5.0)
     if settings.stage == "sft":  # its step is no multiple of the context
         train = replace(train, tokens_per_step=model.context)
-    return replace(settings, stage="pretrain", model=model, checkpoint=None, train=train)
+    return replace(settings, stage="pretrain", model=None if settings.own.file else model, checkpoint=None, train=train)
 
 
 def _race(trial: Settings, names: list[str], placement: Placement) -> list[Record]:

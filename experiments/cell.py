@@ -9,6 +9,7 @@ from pathlib import Path
 from tenfold.backends import create_backend
 from tenfold.backends.device import GIB, open_device
 from tenfold.backends.interface import Backend, Work
+from tenfold.backends.own import adapted
 from tenfold.console import say
 from tenfold.errors import UnsupportedError, UserError
 from tenfold.experiments.gate import run_gate
@@ -18,7 +19,9 @@ from tenfold.experiments.sensors import Meter, find_sensors
 from tenfold.experiments.settings import Settings
 from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
-from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.source import fingerprint
+from tenfold.pipeline.checkpoint import STATE, Checkpoint, OwnWeights
 from tenfold.pipeline.interrupts import StoppedError
 from tenfold.pipeline.training.loop import Job, TrainResult, train
 from tenfold.pipeline.workdir import RunFolder, announce, find_checkpoint, run_folder
@@ -59,6 +62,7 @@ class Cell:
         device = open_device(settings.device, settings.memory_gib)
         self.record.device, self.meter = device.name, Meter(find_sensors(device))
         backend = create_backend(settings.backend, device, settings.precision, **settings.backend_options)
+        backend = adapted(backend, settings.asked_model, settings.own.fuse_attention)
         self.record.device, self.record.precision = backend.device.name, backend.precision
         if getattr(backend, "interpreted", False) and settings.stage != "verify":
             raise UnsupportedError(
@@ -74,13 +78,22 @@ class Cell:
 
     def checkpoint(self, stages: tuple[str, ...], run: str | None = None) -> Checkpoint:
         asked = self.settings.checkpoint or (str(self.placement.source) if self.placement.source else None)
-        checkpoint = find_checkpoint(self.workdir, asked, stages, run)
-        announce(checkpoint, self.settings.model, self.settings.data.tokenizer)
+        model, tokenizer, path = self.settings.asked_model, self.settings.data.tokenizer, Path(asked or "").expanduser()
+        if isinstance(model, OwnConfig) and path.is_file() and not path.with_name(STATE).exists():
+            checkpoint: Checkpoint = OwnWeights.of(path, model, tokenizer)
+        else:
+            checkpoint = find_checkpoint(self.workdir, asked, stages, run)
+        announce(checkpoint, model, tokenizer)
         return checkpoint
 
     def note_model(self, config: ModelConfig) -> None:
         self.record.model, self.record.context = config.name, config.context
         self.record.config["model"] = asdict(config)
+        if isinstance(config, OwnConfig) and self.settings.stage in ("verify", "plan", "pretrain", "profile"):
+            if (places := config.facts.written_out) and not self.settings.own.fuse_attention:
+                say(
+                    f"Attention is written out at {', '.join(places)}, which is slow. own.fuse_attention=true swaps in a fused one."
+                )
 
     def note_peak(self) -> None:
         if not self.backend.device.outside_torch:
@@ -96,6 +109,8 @@ class Cell:
         quick = not verifying if settings.gate.quick is None else settings.gate.quick
         checkpointing = settings.train.activation_checkpointing and work == "train"
         options = settings.backend_options | {"checkpointing": checkpointing}
+        if isinstance(config, OwnConfig):
+            options["source"] = fingerprint(config.recipe.path)
         memo = GateMemo.locate(self.workdir, self.backend, config, work, options)
         result = None if verifying else memo.recall()
         if result is None or (result.scope == "quick" and not quick):

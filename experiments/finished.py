@@ -33,6 +33,7 @@ def _inputs(settings: Settings) -> str:
     named = [data.corpus, data.qa, data.tokenizer, settings.checkpoint, infer.prompt_file, infer.context_file]
     paths = [Path(name).expanduser() for name in (*named, settings.backend_options.get("gemm")) if name]
     paths += [held_examples_path(workdir)]
+    paths += Path(settings.own.file).expanduser().parent.glob("*.py") if settings.own.file else ()
     if settings.stage in ("sft", "evaluate", "infer", "export") or settings.checkpoint:
         paths += workdir.glob("*/*/step-*")
     files = [

@@ -44,6 +44,11 @@ def start_record(settings: Settings) -> Record:
         defaults = asdict(backend_module(settings.backend).Options())
         changed = {key: value for key, value in settings.backend_options.items() if value != defaults.get(key)}
         changed.pop("compiled_dir", None)  # a place, which changes no result
+        changed |= (
+            {"fuse_attention": True}
+            if settings.own.fuse_attention and settings.backend in ("eager", "compile", "triton")
+            else {}
+        )
         label = " ".join(key if value is True else f"{key}={value}" for key, value in changed.items())
         record.backend, record.variant = settings.backend, settings.variant or label
         record.model = settings.model.name if settings.model else ""
@@ -87,7 +92,7 @@ def _with_backend_chosen(cell: Cell) -> Cell:
     from tenfold.experiments.auto import resolved  # which runs cells of its own
 
     settings, record = resolved(cell), cell.record
-    record.backend, record.variant = settings.backend, settings.variant or ""
+    record.backend, record.variant = settings.backend, start_record(settings).variant
     return replace(cell, settings=settings)
 
 

@@ -7,6 +7,7 @@ from tenfold.backends import backend_module
 from tenfold.backends.update import OptimizerConfig
 from tenfold.errors import require, require_choice, require_positive
 from tenfold.model.config import PRESETS, ModelConfig
+from tenfold.model.own.config import OwnSettings, describe
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.export import ExportConfig
 from tenfold.pipeline.infer import InferConfig
@@ -114,13 +115,23 @@ class Settings:
     remedy_fp32: bool = False  # in a sweep: run with the doctor's fix for a slow fp32, and only where one helps
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
+    own: OwnSettings = field(default_factory=OwnSettings)
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, STAGES)
         require_positive("", self, "memory_gib")
         require(0 <= self.seed < 2**32, f"seed={self.seed} is out of range. Use 0 to 4294967295.")
         require(bool(self.workdir and self.results_dir), "workdir and results_dir must each name a folder.")
+        require(
+            not (self.own.file and self.model),
+            "own.file takes the place of model. Leave the model keys out, and use own.arguments.",
+        )
 
     @property
     def new_model(self) -> ModelConfig:
-        return self.model or PRESETS["tiny"]
+        return self.asked_model or PRESETS["tiny"]
+
+    @property
+    def asked_model(self) -> ModelConfig | None:
+        """With own.file set, this imports that file."""
+        return describe(self.own) if self.own.file else self.model

@@ -16,6 +16,7 @@ from tenfold.console import progress_bar, say
 from tenfold.errors import UnsupportedError, require
 from tenfold.experiments.cell import RAW_SAMPLES, Cell
 from tenfold.experiments.kernels import chosen_cases, run_kernels
+from tenfold.experiments.ops import run_ops
 from tenfold.experiments.plan import run_plan
 from tenfold.experiments.profile import run_profile
 from tenfold.experiments.timing import median_rate
@@ -94,7 +95,7 @@ def run_pretrain(cell: Cell) -> None:
         start = own.model  # the run resumes; what was latest when it began no longer is
     elif settings.checkpoint:
         start = cell.checkpoint(("pretrain",))
-        data = replace(data, tokenizer=data.tokenizer or str(start.folder))
+        data = replace(data, tokenizer=data.tokenizer or str(start.tokenizer_source))
     tokens = prepare.find_tokens(data, cell.workdir)
     say(prepare.describe(tokens))
     job = pretraining_job(cell.run, start, tokens, settings.train, settings.optimizer, settings.seed)
@@ -108,7 +109,7 @@ def run_sft(cell: Cell) -> None:
     # A run that has begun goes on from itself, even if pretraining has moved on since.
     own = cell.run.latest() if settings.checkpoint in (None, "latest", "best") else None
     if own:
-        announce(own, settings.model, settings.data.tokenizer)
+        announce(own, settings.asked_model, settings.data.tokenizer)
     namesake = settings.run if settings.run and run_folder(cell.workdir, "pretrain", settings.run).latest() else None
     base = own or cell.checkpoint(("pretrain",), namesake)
     tuning = sft.fine_tuning(cell.run, base, examples, settings.sft, settings.train, settings.optimizer, settings.seed)
@@ -220,6 +221,7 @@ def run_doctor(cell: Cell) -> None:
 
 RUNNERS: dict[str, Callable[[Cell], None]] = {
     "doctor": run_doctor,
+    "ops": run_ops,
     "plan": run_plan,
     "prepare": run_prepare,
     "precompile": run_precompile,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors import SafetensorError
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from tenfold.errors import UserError
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.module import OwnModel
+from tenfold.model.own.weights import initial_own_weights
 from tenfold.model.transformer import Transformer
 
 Weights = Mapping[str, Tensor]
@@ -21,6 +25,8 @@ def _skeleton(config: ModelConfig) -> Transformer:
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
+    if isinstance(config, OwnConfig):
+        return dict(config.facts.shapes)
     return {name: parameter.shape for name, parameter in _skeleton(config).named_parameters()}
 
 
@@ -30,6 +36,8 @@ def parameter_count(config: ModelConfig) -> int:
 
 def initial_weights(config: ModelConfig, seed: int) -> dict[str, Tensor]:
     """GPT-2's scheme, drawn on the CPU so that every device starts from the same weights."""
+    if isinstance(config, OwnConfig):
+        return initial_own_weights(config, seed)
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for name, shape in parameter_shapes(config).items():
@@ -62,6 +70,8 @@ def build_model(
 ) -> Transformer:
     """A model with its own copy of the weights."""
     check_weights(config, weights)
+    if isinstance(config, OwnConfig):
+        return cast(Transformer, OwnModel(config, weights, device, dtype))
     model = _skeleton(config)
     model.load_state_dict({name: tensor.to(device, dtype, copy=True) for name, tensor in weights.items()}, assign=True)
     return model

@@ -12,9 +12,11 @@ from tenfold.backends.interface import TrainState
 from tenfold.errors import UserError, require
 from tenfold.model.config import ModelConfig
 from tenfold.model.huggingface import load_gpt2, read_gpt2_config
+from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.weights import matched_weights
 from tenfold.model.weights import Weights, check_weights, read_tensors
 from tenfold.pipeline.qa.template import Template
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.tokenizer import FILE_NAME, Tokenizer
 
 FORMAT_VERSION = 1
 STATE, MODEL, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
@@ -98,7 +100,7 @@ class Checkpoint:
         try:
             lineage = Lineage(
                 content["stage"],
-                ModelConfig(**content["model"]),
+                (OwnConfig if "file" in content["model"] else ModelConfig)(**content["model"]),
                 content["seed"],
                 content["data"],
                 content["data_name"],
@@ -123,11 +125,15 @@ class Checkpoint:
     def fingerprint(self) -> str:
         return self.checksums.get(MODEL) or storage.checksum(self.folder / MODEL)
 
+    @property
+    def tokenizer_source(self) -> Path:
+        return self.folder
+
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.load(self.folder)
+        tokenizer = Tokenizer.load(self.tokenizer_source)
         require(
             self.tokenizer_fingerprint in (None, tokenizer.fingerprint) and tokenizer.size <= self.model.vocab_size,
-            f"The tokenizer.json in {self.folder} is not the one that this model was trained with. Put that one "
+            f"The tokenizer.json in {self.tokenizer_source} is not the one that this model was trained with. Put that one "
             "back: the prepared tokens and the run's other checkpoints have a copy.",
         )
         return tokenizer
@@ -148,6 +154,47 @@ class Checkpoint:
         whole = storage.checksum(path) == self.checksums[name]
         require(whole, f"{path} is damaged: its checksum has changed. {_fix(self.folder)}")
         return read_tensors(path)
+
+
+@dataclass(frozen=True)
+class OwnWeights(Checkpoint):
+    """A user's own safetensors file, under any name, with their tokenizer. `folder` is that file."""
+
+    tokenizer_path: Path = Path()
+
+    @classmethod
+    def of(cls, path: Path, model: OwnConfig, tokenizer: str | None) -> "OwnWeights":
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        require(
+            is_safetensors,
+            f"{path} is not safetensors, and pickled weights are never read. Save them with safetensors.torch.save_model.",
+        )
+        beside = path.with_name(FILE_NAME)
+        require(
+            bool(tokenizer) or beside.is_file(),
+            f"There is no {beside}. Set data.tokenizer to your model's {FILE_NAME}.",
+        )
+        return cls(
+            path,
+            Lineage("imported", model, 0, "", ""),
+            Progress(),
+            tokenizer_path=Path(tokenizer or beside).expanduser(),
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        return storage.checksum(self.folder)
+
+    @property
+    def tokenizer_source(self) -> Path:
+        return self.tokenizer_path
+
+    def weights(self) -> Weights:
+        assert isinstance(self.model, OwnConfig)
+        weights = matched_weights(self.model, read_tensors(self.folder), str(self.folder))
+        check_weights(self.model, weights)
+        return weights
 
 
 def _fix(folder: Path) -> str:

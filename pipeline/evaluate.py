@@ -73,4 +73,4 @@ def _tokens(checkpoint: Checkpoint, data: DataConfig, workdir: Path) -> TokenSet
                 return held
         say("The workdir has no validation text in this tokenizer, so the bundled sample stands in. Set data.corpus.")
         data = DataConfig(corpus=str(sample.CORPUS), validation_fraction=0.5, workers=1)
-    return find_tokens(replace(data, tokenizer=str(checkpoint.folder)), workdir)
+    return find_tokens(replace(data, tokenizer=str(checkpoint.tokenizer_source)), workdir)

@@ -9,6 +9,7 @@ from tenfold.backends.update import OptimizerConfig
 from tenfold.console import say
 from tenfold.errors import require
 from tenfold.model.config import ModelConfig, round_up
+from tenfold.model.own.config import OwnConfig
 from tenfold.model.weights import initial_weights
 from tenfold.pipeline import sample
 from tenfold.pipeline.checkpoint import Checkpoint, Lineage
@@ -71,6 +72,11 @@ def validation_windows(stream: TokenStream, context: int, most: int) -> Rows:
 def fit_vocabulary(model: ModelConfig, tokens: TokenSet) -> ModelConfig:
     if tokens.tokenizer.size <= model.vocab_size:
         return model
+    require(
+        not isinstance(model, OwnConfig),
+        f"Your model has {model.vocab_size:,} logits, and the tokenizer {tokens.tokenizer.size:,} tokens. "
+        "Set data.tokenizer to your own, or change data.vocab_size or own.arguments.",
+    )
     return replace(model, vocab_size=round_up(tokens.tokenizer.size, 64))
 
 

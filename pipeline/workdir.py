@@ -9,6 +9,8 @@ from tenfold import storage
 from tenfold.console import say
 from tenfold.errors import UserError, require
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.source import named_file
 from tenfold.pipeline.checkpoint import Checkpoint, Lineage
 from tenfold.pipeline.tokenizer import Tokenizer
 
@@ -101,13 +103,15 @@ def find_checkpoint(workdir: Path, asked: str | None, stages: Sequence[str], run
 
 def announce(checkpoint: Checkpoint, asked_model: ModelConfig | None, tokenizer: str | None) -> None:
     """Say which checkpoint was taken, once the keys that were set beside it are known to agree with it."""
+    if isinstance(checkpoint.model, OwnConfig):
+        named_file(checkpoint.model.file)
     if asked_model is not None:
         grown = replace(asked_model, vocab_size=max(asked_model.vocab_size, checkpoint.model.vocab_size))
         differences = checkpoint.model.differences(grown)
         require(
             not differences,
             f"{checkpoint.folder} holds another model: its {'; its '.join(differences[:3])}. "
-            "Leave the model keys out, or choose another checkpoint.",
+            "Leave the model keys out, repeat the own keys that it was trained with, or choose another checkpoint.",
         )
     require(
         tokenizer is None

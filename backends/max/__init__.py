@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from tenfold.backends.benchmarks import Case, Contender
 from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
@@ -19,8 +21,12 @@ from tenfold.backends.max.targets import (
     runs_mojo_kernels,
     target_of,
 )
+from tenfold.backends.own import own_activation_bytes
+from tenfold.backends.own.running import RecomputingDecoder
 from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.source import fingerprint
 from tenfold.model.weights import Weights, build_model
 
 if TYPE_CHECKING:
@@ -70,6 +76,10 @@ class MaxBackend:
         self.mojo_attention = options.attention == "mojo" or (options.attention == "auto" and fits)
 
     def _fuses_attention(self, config: ModelConfig) -> bool:
+        if isinstance(config, OwnConfig):
+            if self.options.attention == "mojo":
+                raise UnsupportedError("The Mojo attention is for our model. For your own, unset backend.attention.")
+            return False
         if self.options.attention == "mojo":
             require_mojo_attention(self.target, self.precision, config.head_dim)
         return self.mojo_attention and runs_mojo_attention(self.target, self.precision, config.head_dim)
@@ -110,6 +120,9 @@ class MaxBackend:
     def precompile(self, config: ModelConfig, work: Work) -> Path:
         self._check_build()
         build = Build(config, work, self.precision, self.target, self._fuses_attention(config), self.mojo_matmul)
+        if isinstance(config, OwnConfig):  # one build trains and decodes, with dropout or without
+            source = str(config.recipe.path), fingerprint(config.recipe.path)
+            build = replace(build, config=replace(config, dropout=True), work="train", own_source=source)
         return self._compiled(replace(build, vendor_matmul=self.matmul == "vendor"))
 
     def precompile_kernels(self, cases: Sequence[Case]) -> dict[Path, Build]:
@@ -141,6 +154,8 @@ class MaxBackend:
         return f"MAX graphs on {place}, {attention} attention, {matmul[self.matmul]} matmul"
 
     def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
+        if isinstance(config, OwnConfig):
+            return own_activation_bytes(config, self.precision, checkpointing=False)
         size = DTYPES[self.precision].itemsize
         scores = 0 if self._fuses_attention(config) else config.heads * config.context
         block = 12 * config.width + size * (2 * config.width + config.qkv_width + config.up_width + config.hidden_width)
@@ -150,22 +165,35 @@ class MaxBackend:
         return kept + max((4 if fused_loss else 16) * config.vocab_size, block + 16 * scores)
 
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
+        if isinstance(config, OwnConfig) and spec.activation_checkpointing:
+            raise UnsupportedError("backend=max traces your model whole. Unset train.activation_checkpointing.")
         runtime = self._runtime(config, "train")
+        from tenfold.backends.max.own_trainer import OwnTrainer
         from tenfold.backends.max.trainer import MaxTrainer
 
+        if isinstance(config, OwnConfig):
+            return OwnTrainer(runtime, config, state, spec)
         return MaxTrainer(runtime, config, state, spec, self._fuses_attention(config))
 
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
         runtime = self._runtime(config, "train")
+        from tenfold.backends.max.own_trainer import OwnEvaluator
         from tenfold.backends.max.trainer import MaxEvaluator
 
+        if isinstance(config, OwnConfig):
+            return OwnEvaluator(runtime, config, weights)
         on_device = build_model(config, weights, self.device.torch).state_dict()
         return MaxEvaluator(runtime, config, on_device, self._fuses_attention(config))
 
     def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
         runtime = self._runtime(config, "decode")
         from tenfold.backends.max.decoder import MaxDecoder
+        from tenfold.backends.max.own_trainer import OwnEvaluator
 
+        if isinstance(config, OwnConfig):
+            return RecomputingDecoder(
+                OwnEvaluator(runtime, config, weights).on_device, config.context, batch, torch.device("cpu")
+            )
         return MaxDecoder(runtime, config, weights, batch, self.precision, self._captures(config))
 
     def _runtime(self, config: ModelConfig, work: Work) -> "Runtime":

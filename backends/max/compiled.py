@@ -17,6 +17,7 @@ from tenfold.backends.max.contenders import Entry
 from tenfold.console import say
 from tenfold.errors import UnavailableError, UnsupportedError, UserError
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.source import name_file
 
 _HERE = Path(__file__).parent
 _SOURCES = [
@@ -44,6 +45,7 @@ class Build:
     entries: tuple[Entry, ...] = ()  # the kernels to time
     users_gemm: str | None = None  # its source
     vendor_matmul: bool = False  # with `mojo_matmul`: its large products go to BLAS
+    own_source: tuple[str, str] | None = None  # the path and fingerprint of a user's model
 
     @property
     def gpu_api(self) -> str | None:
@@ -110,6 +112,8 @@ def _compile_apart(build: Build, path: Path) -> None:
 
 def _compile(build: Build, path: Path, errors: Connection) -> None:
     quiet_environment()
+    if build.own_source:
+        name_file(build.own_source[0])
     from max import driver, engine, graph
     from mojo.paths import MojoCompilationError
 

@@ -14,10 +14,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tenfold.backends.max.gpu_rules import GPU_RULES, add_weight_gradient, column_sums, vendor_matmul
+from tenfold.backends.max.own_rules import OWN_RULES
 from tenfold.backends.max.rules import DTYPES, MOJO_RULES, RULES, Result, mojo_matmul, ours
 from tenfold.backends.max.tracing import Program, aten
 from tenfold.errors import UnsupportedError
 
+_ALL_RULES = RULES | GPU_RULES | OWN_RULES
 KERNELS = Path(__file__).parent / "kernels"
 _MASK_PARTS = (aten.le, aten.eq, aten.logical_and, aten.logical_not, aten.bitwise_not)
 # How many of an operation's first arguments it writes in place.
@@ -30,16 +32,19 @@ def packaged(folder: Path) -> Path:
     return _build_mojo_source_package(folder)
 
 
+def missing_rules(programs: Sequence[Program]) -> list[str]:
+    return sorted(
+        {str(node.target) for program in programs for node in program.nodes() if node.target not in _ALL_RULES}
+    )
+
+
 def lower(
     programs: Sequence[Program], device: DeviceRef, with_mojo_matmul: bool = False, vendor: bool = False
 ) -> Module:
     """`with_mojo_matmul` brings our products and, on a GPU, our column sums. `vendor` hands the products to BLAS."""
-    missing = {
-        str(node.target) for program in programs for node in program.nodes() if node.target not in RULES | GPU_RULES
-    }
-    if missing:
+    if missing := missing_rules(programs):
         raise UnsupportedError(
-            f"backend=max has no rule for: {', '.join(sorted(missing))}. Add them to backends/max/rules.py, or use "
+            f"backend=max has no rule for: {', '.join(missing)}. Add them to backends/max/rules.py, or use "
             "backend=eager."
         )
     module = Module()
@@ -88,7 +93,7 @@ def add_graph(
                 arguments, options = map_arg((node.args, node.kwargs), values.__getitem__)
                 if node.target is aten.where.self:
                     arguments = (_mask_at(node.args[0], out, values), *arguments[1:])
-                values[node] = (GPU_RULES.get(node.target) or RULES[node.target])(out, *arguments, **options)
+                values[node] = _ALL_RULES[node.target](out, *arguments, **options)
         for node, new in program.stores.items():
             if vendor and (sides := _weight_gradient(node, new, program)):
                 add_weight_gradient(given[node].buffer, *(values[side] for side in sides))
@@ -137,7 +142,7 @@ def _by_token(node: Node, out: Result, values: dict[Node, Any]) -> Any:
         return ops.flatten(values[given], 0, 1) if values[given].rank == 3 else values[given]
 
     (rows, length, width), (arguments, options) = out.shape, map_arg((node.args, node.kwargs), flat)
-    return RULES[node.target](replace(out, shape=[rows * length, width]), *arguments, **options).reshape(out.shape)
+    return _ALL_RULES[node.target](replace(out, shape=[rows * length, width]), *arguments, **options).reshape(out.shape)
 
 
 def _weight_gradient(sums: Node, new: Any, program: Program) -> tuple[Node, Node] | None:

@@ -36,6 +36,12 @@ def attention_backward(
     return d_query, d_key, d_value
 
 
+@custom_op("tenfold_max::uniform", mutates_args=())
+def uniform(like: Tensor, seed: Tensor, index: int) -> Tensor:
+    """Draws from 0 to 1, in fp32. `index` tells a program's draws apart."""
+    raise NotImplementedError(_ONLY_TRACED)
+
+
 def _run_alone(name: str, *tensors: Tensor) -> list[Tensor]:
     from tenfold.backends.max.runtime import attention_runtime
 
@@ -51,6 +57,7 @@ def _log_sums(query: Tensor) -> Tensor:
     return query.new_empty(query.size(0), query.size(2), query.size(1), dtype=torch.float32)
 
 
+uniform.register_fake(lambda like, seed, index: like.new_empty(like.shape, dtype=torch.float32))
 write_cache.register_fake(lambda cache, new, start: _like(cache))
 attend_cache.register_fake(lambda keys, values, query, *rest: _like(query))
 attention.register_fake(lambda query, key, value: (_like(query), _log_sums(query)))

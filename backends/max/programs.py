@@ -3,9 +3,11 @@
 from tenfold.backends.device import DTYPES
 from tenfold.backends.max.decoding_programs import decoding_programs
 from tenfold.backends.max.operations import attention, attention_backward
+from tenfold.backends.max.own_programs import own_programs
 from tenfold.backends.max.tracing import Input, Program, Sizes, trace
 from tenfold.backends.max.training_programs import training_programs
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnConfig
 
 
 def attention_programs(precision: str) -> list[Program]:
@@ -29,6 +31,8 @@ def programs_for(
     """`fused` is the Mojo attention, and `gpu_kernels` the Mojo norm and loss."""
     if config is None:
         return attention_programs(precision)
+    if isinstance(config, OwnConfig):
+        return own_programs(config, precision)
     if work == "train":
         return training_programs(config, precision, fused, gpu_kernels)
     return decoding_programs(config, precision, fused)

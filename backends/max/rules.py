@@ -40,10 +40,10 @@ class Result:
 
     def operand(self, value: Any, dtype: DType | None = None) -> TensorValue:
         dtype = dtype or self.dtype
-        return _cast(value, dtype) if isinstance(value, TensorValue) else ops.constant(value, dtype, self.device)
+        return cast(value, dtype) if isinstance(value, TensorValue) else ops.constant(value, dtype, self.device)
 
 
-def _cast(x: TensorValue, dtype: DType) -> TensorValue:
+def cast(x: TensorValue, dtype: DType) -> TensorValue:
     return x if x.dtype == dtype else ops.cast(x, dtype)
 
 
@@ -52,21 +52,27 @@ def _wide(dtype: DType) -> DType:
     return DType.float32 if dtype in (DType.bfloat16, DType.float16) else dtype
 
 
-def _elementwise(function: Callable[..., TensorValue]) -> Callable[..., TensorValue]:
+def elementwise(function: Callable[..., TensorValue]) -> Callable[..., TensorValue]:
     def rule(out: Result, *values: Any) -> TensorValue:
-        return _cast(function(*(out.operand(value, _wide(out.dtype)) for value in values)), out.dtype)
+        return cast(function(*(out.operand(value, _wide(out.dtype)) for value in values)), out.dtype)
 
     return rule
 
 
-def _comparison(function: Callable[..., TensorValue]) -> Callable[..., TensorValue]:
+def _with_alpha(function: Callable[..., TensorValue]) -> Callable[..., TensorValue]:
+    return lambda out, left, right, alpha=1: elementwise(lambda a, b: function(a, b if alpha == 1 else b * alpha))(
+        out, left, right
+    )
+
+
+def comparison(function: Callable[..., TensorValue]) -> Callable[..., TensorValue]:
     return lambda out, left, right: function(left, out.operand(right, left.dtype))
 
 
 def _power(out: Result, x: TensorValue, exponent: float) -> TensorValue:
     if exponent in (1, 2, 3):  # exact, and defined for negative numbers
-        return _elementwise(lambda x: functools.reduce(operator.mul, [x] * int(exponent)))(out, x)
-    return _elementwise(ops.pow)(out, x, exponent)
+        return elementwise(lambda x: functools.reduce(operator.mul, [x] * int(exponent)))(out, x)
+    return elementwise(ops.pow)(out, x, exponent)
 
 
 def _reshape(out: Result, x: TensorValue, *_: Any) -> TensorValue:
@@ -80,12 +86,18 @@ def _filled(out: Result, value: Any) -> TensorValue:
 def _arange(out: Result, start: int, stop: int, step: int = 1, **_: Any) -> TensorValue:
     (count,) = out.shape
     steps = ops.range(0, count, 1, count, dtype=DType.int64, device=out.device)
-    return _cast(steps if (start, step) == (0, 1) else steps * step + start, out.dtype)
+    return cast(steps if (start, step) == (0, 1) else steps * step + start, out.dtype)
 
 
-def _slice(out: Result, x: TensorValue, axis: int, start: int, stop: int, step: int = 1) -> TensorValue:
+def _slice(
+    out: Result, x: TensorValue, axis: int = 0, start: Any = None, stop: Any = None, step: int = 1
+) -> TensorValue:
     axis %= x.rank
-    return x if x.shape == out.shape else x[(*[slice(None)] * axis, slice(start, min(stop, int(x.shape[axis])), step))]
+    return (
+        x
+        if x.shape == out.shape
+        else x[(*[slice(None)] * axis, slice(*slice(start, stop, step).indices(int(x.shape[axis]))))]
+    )
 
 
 def _select(out: Result, x: TensorValue, axis: int, index: int) -> TensorValue:
@@ -95,12 +107,12 @@ def _select(out: Result, x: TensorValue, axis: int, index: int) -> TensorValue:
 def _sum(out: Result, x: TensorValue, axes: Sequence[int] | None = None, keep: bool = False) -> TensorValue:
     axes = sorted({axis % x.rank for axis in axes or range(x.rank)})
     # A CPU adds rows one after another, which over thousands of tokens is more error than the gate allows.
-    x = _cast(x, DType.float64 if out.device.is_cpu() and axes[0] < x.rank - 1 else _wide(x.dtype))
+    x = cast(x, DType.float64 if out.device.is_cpu() and axes[0] < x.rank - 1 else _wide(x.dtype))
     if len(axes) > 1 and axes == list(range(len(axes))):
         x, axes = ops.flatten(x, 0, axes[-1]), [0]
     for axis in axes:
         x = ops.sum(x, axis)
-    return _reshape(out, _cast(x, out.dtype))
+    return _reshape(out, cast(x, out.dtype))
 
 
 def _mean(out: Result, x: TensorValue, axes: Sequence[int], keep: bool = False) -> TensorValue:
@@ -108,13 +120,20 @@ def _mean(out: Result, x: TensorValue, axes: Sequence[int], keep: bool = False) 
 
 
 def _layer_norm(out: Result, x: TensorValue, shape: list[int], gain: Any, bias: Any, eps: float) -> list[TensorValue]:
-    bias = ops.broadcast_to(out.operand(0), shape) if bias is None else bias
+    gain, bias = (
+        ops.broadcast_to(out.operand(unset), shape) if given is None else given
+        for given, unset in ((gain, 1), (bias, 0))
+    )
     mean = ops.mean(x)
     variance = ops.mean((x - mean) * (x - mean))
     return [ops.layer_norm(x, gain, bias, eps), mean, 1 / ops.sqrt(variance + out.operand(eps))]
 
 
-def _embedding_backward(out: Result, gradient: TensorValue, tokens: TensorValue, *_: Any) -> TensorValue:
+def _embedding_backward(
+    out: Result, gradient: TensorValue, tokens: TensorValue, rows: int, padding: int = -1, *_: Any
+) -> TensorValue:
+    if padding >= 0:  # that row never trains
+        gradient = gradient * ops.unsqueeze(cast(ops.not_equal(tokens, padding), gradient.dtype), -1)
     return ops.scatter_nd_add(_filled(out, 0), ops.flatten(gradient, 0, -2), ops.unsqueeze(ops.flatten(tokens), -1))
 
 
@@ -129,8 +148,8 @@ def _matmul(out: Result, left: TensorValue, right: TensorValue) -> TensorValue:
     # MAX's CPU product adds its terms one after another, which over a vocabulary is more error than the gate allows.
     depth = left.shape[-1]
     if out.device.is_cpu() and out.dtype == DType.float32 and isinstance(depth, StaticDim) and int(depth) > 8192:
-        left, right = _cast(left, DType.float64), _cast(right, DType.float64)
-    return _cast(ops.matmul(left, right), out.dtype)
+        left, right = cast(left, DType.float64), cast(right, DType.float64)
+    return cast(ops.matmul(left, right), out.dtype)
 
 
 def mojo_matmul(
@@ -156,38 +175,38 @@ def _attention_backward(out: Result, *values: TensorValue) -> list[TensorValue]:
 
 
 def _same(out: Result, x: TensorValue, **_: Any) -> TensorValue:
-    return _cast(x, out.dtype)
+    return cast(x, out.dtype)
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    (aten.add.Tensor, aten.add.Scalar, aten.add_.Scalar): _elementwise(ops.add),
-    (aten.sub.Tensor, aten.sub.Scalar): _elementwise(ops.sub),
-    (aten.mul.Tensor, aten.mul.Scalar): _elementwise(ops.mul),
-    (aten.div.Tensor, aten.div.Scalar): _elementwise(ops.div),
-    (aten.pow.Scalar, aten.pow.Tensor_Tensor): _elementwise(ops.pow),
+    (aten.add.Tensor, aten.add.Scalar, aten.add_.Scalar): _with_alpha(ops.add),
+    (aten.sub.Tensor, aten.sub.Scalar): _with_alpha(ops.sub),
+    (aten.mul.Tensor, aten.mul.Scalar): elementwise(ops.mul),
+    (aten.div.Tensor, aten.div.Scalar): elementwise(ops.div),
+    (aten.pow.Scalar, aten.pow.Tensor_Tensor): elementwise(ops.pow),
     aten.pow.Tensor_Scalar: _power,
-    aten.clamp.default: _elementwise(lambda x, least: ops.max(x, least)),
-    aten.neg.default: _elementwise(ops.negate),
-    aten.reciprocal.default: _elementwise(lambda x: 1 / x),
-    aten.sqrt.default: _elementwise(ops.sqrt),
-    aten.rsqrt.default: _elementwise(lambda x: 1 / ops.sqrt(x)),
-    aten.exp.default: _elementwise(ops.exp),
-    aten.sin.default: _elementwise(ops.sin),
-    aten.cos.default: _elementwise(ops.cos),
-    aten.tanh.default: _elementwise(ops.tanh),
-    aten.sigmoid.default: _elementwise(ops.sigmoid),
-    aten.silu.default: _elementwise(ops.silu),
-    aten.relu.default: _elementwise(ops.relu),
-    aten.gelu.default: lambda out, x, approximate="none": _elementwise(lambda x: ops.gelu(x, approximate))(out, x),
-    (aten.eq.Tensor, aten.eq.Scalar): _comparison(ops.equal),
-    (aten.le.Tensor, aten.le.Scalar): _comparison(lambda left, right: ops.greater_equal(right, left)),
-    aten.logical_and.default: _elementwise(ops.logical_and),
+    aten.clamp.default: elementwise(lambda x, least: ops.max(x, least)),
+    aten.neg.default: elementwise(ops.negate),
+    aten.reciprocal.default: elementwise(lambda x: 1 / x),
+    aten.sqrt.default: elementwise(ops.sqrt),
+    aten.rsqrt.default: elementwise(lambda x: 1 / ops.sqrt(x)),
+    aten.exp.default: elementwise(ops.exp),
+    aten.sin.default: elementwise(ops.sin),
+    aten.cos.default: elementwise(ops.cos),
+    aten.tanh.default: elementwise(ops.tanh),
+    aten.sigmoid.default: elementwise(ops.sigmoid),
+    aten.silu.default: elementwise(ops.silu),
+    aten.relu.default: elementwise(ops.relu),
+    aten.gelu.default: lambda out, x, approximate="none": elementwise(lambda x: ops.gelu(x, approximate))(out, x),
+    (aten.eq.Tensor, aten.eq.Scalar): comparison(ops.equal),
+    (aten.le.Tensor, aten.le.Scalar): comparison(lambda left, right: ops.greater_equal(right, left)),
+    aten.logical_and.default: elementwise(ops.logical_and),
     (aten.logical_not.default, aten.bitwise_not.default): lambda out, x: ops.logical_not(x),
     aten.where.self: lambda out, condition, yes, no: ops.where(condition, out.operand(yes), out.operand(no)),
     (aten.alias.default, aten.clone.default, aten.detach.default, aten._to_copy.default): _same,
     (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dims): _reshape,
-    aten.expand.default: lambda out, x, shape: x if x.shape == out.shape else ops.broadcast_to(x, out.shape),
-    aten.permute.default: lambda out, x, order: ops.permute(x, order),
+    aten.expand.default: lambda out, x, shape, **_: x if x.shape == out.shape else ops.broadcast_to(x, out.shape),
+    aten.permute.default: lambda out, x, order: ops.permute(x, [axis % x.rank for axis in order]),
     aten.cat.default: lambda out, parts, axis=0: ops.concat([out.operand(part) for part in parts], axis),
     aten.split_with_sizes.default: lambda out, x, sizes, axis=0: ops.split(x, sizes, axis),
     aten.slice.Tensor: _slice,
@@ -199,10 +218,10 @@ _RULES: dict[Any, Callable[..., Any]] = {
     (aten.sum.default, aten.sum.dim_IntList): _sum,
     aten.mean.dim: _mean,
     (aten.mm.default, aten.bmm.default): _matmul,
-    aten._softmax.default: lambda out, x, axis, _: _elementwise(lambda x: ops.softmax(x, axis))(out, x),
-    aten._log_softmax.default: lambda out, x, axis, _: _elementwise(lambda x: ops.logsoftmax(x, axis))(out, x),
+    aten._softmax.default: lambda out, x, axis, _: elementwise(lambda x: ops.softmax(x, axis))(out, x),
+    aten._log_softmax.default: lambda out, x, axis, _: elementwise(lambda x: ops.logsoftmax(x, axis))(out, x),
     aten.native_layer_norm.default: _layer_norm,
-    aten.embedding.default: lambda out, table, tokens: ops.gather(table, tokens, axis=0),
+    aten.embedding.default: lambda out, table, tokens, *_: ops.gather(table, tokens, axis=0),
     aten.embedding_dense_backward.default: _embedding_backward,
     ours.write_cache.default: _write_cache,
 }

@@ -16,6 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 aten = torch.ops.aten
 
 
+def constant(value: Tensor) -> Tensor:
+    """As a node's target, it stands for a tensor that is known before the program runs."""
+    return value
+
+
 class Input(NamedTuple):
     shape: tuple[int | str, ...]  # a name is a size that is known only when the program runs
     dtype: torch.dtype = torch.float32
@@ -93,7 +98,7 @@ def _tril(mask: Tensor, diagonal: int = 0) -> Tensor:
     return torch.logical_and(torch.arange(mask.size(-1)) <= rows, mask)
 
 
-def _decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Callable[..., Any]]:
     table = dict(core_aten_decompositions())
     table |= get_decompositions([aten.addmm, aten.native_layer_norm_backward, aten.gelu_backward])
     table |= {aten.nll_loss_forward.default: _nll_loss, aten.nll_loss_backward.default: _nll_loss_backward}
@@ -122,7 +127,7 @@ def trace(
     inputs = [item for group in groups for item in group]
     with FakeTensorMode():
         fakes = [torch.empty([sizes.traced(size) for size in item.shape], dtype=item.dtype) for item in inputs]
-    graph = make_fx(flat, _decompositions(), tracing_mode="fake")(*fakes).graph
+    graph = make_fx(flat, decompositions(), tracing_mode="fake")(*fakes).graph
     rewrite(graph)
     placeholders = graph.find_nodes(op="placeholder")
     for node, item in zip(placeholders, inputs, strict=True):

@@ -35,6 +35,10 @@ def split_by_program(config: ModelConfig, runtime: Runtime, tensors: Weights, ti
     return _Parts(shared(layout.embedding_names(config)), blocks, shared(layout.head_names(config, tied)))
 
 
+def _total(run: Runtime, losses: Buffers) -> float:
+    return math.fsum(float(run.read(loss)) for loss in losses)
+
+
 class MaxEvaluator:
     def __init__(self, run: Runtime, config: ModelConfig, weights: Weights, fused: bool = True) -> None:
         """`weights` are on the device already, and are shared. Attention that is not `fused` takes a mask."""
@@ -54,23 +58,25 @@ class MaxEvaluator:
             x = self.run("block", *weights, x, *placement)[0]
         return self.run("logits", *self.weights.head, x)[0]
 
-    def _total(self, losses: Buffers) -> float:
-        return math.fsum(float(self.run.read(loss)) for loss in losses)
-
     def evaluate(self, batches: Sequence[Batch]) -> float:
         losses = [self.run("loss", self._logits(inputs), self.run.send(targets))[0] for inputs, targets in batches]
-        return self._total(losses) / max(1, count_targets(batches))
+        return _total(self.run, losses) / max(1, count_targets(batches))
 
     def logits(self, inputs: Tensor) -> Tensor:
         return self.run.read(self._logits(inputs)).to("cpu", torch.float32, copy=True).unflatten(0, inputs.shape)
 
 
-class MaxTrainer(MaxEvaluator):
-    def __init__(
-        self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec, fused: bool = True
-    ) -> None:
+class FlatState:
+    """Weights, gradients and moments in flat buffers, and the step around a subclass's `_accumulate`."""
+
+    def __init__(self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> None:
         check_weights(config, state.weights)
-        self.spec, self.updates, self.carried = spec, state.updates, (state.loss_scale, state.updates_at_scale)
+        self.run, self.spec, self.updates, self.carried = (
+            run,
+            spec,
+            state.updates,
+            (state.loss_scale, state.updates_at_scale),
+        )
         self.flat: dict[float, Buffers] = {}  # weights, gradients and both moments
         self.views: dict[str, dict[str, Tensor]] = {kind: {} for kind in ("weight", "gradient", *MOMENTS)}
         for decay, group in groups_by_decay(state.weights, spec.optimizer).items():
@@ -82,14 +88,55 @@ class MaxTrainer(MaxEvaluator):
             self.views["weight"][name].copy_(weight)
             for moment in MOMENTS if state.moments else ():
                 self.views[moment][name].copy_(state.moments[f"{moment}/{name}"])
-        super().__init__(run, config, self.views["weight"], fused)
-        self.gradients = split_by_program(config, run, self.views["gradient"], config.tied_embeddings)
-        if run.torch.type != "cpu":  # reach the peak of memory now, while running out still costs nothing
-            tokens = torch.zeros(max(spec.shapes, key=math.prod), dtype=torch.long)
-            self._accumulate(Batch(tokens, tokens), run.send(torch.zeros(1)))
+
+    def _accumulate(self, batch: Batch, scale: Buffer, number: int = 0) -> Buffer:
+        """Adds the gradient of the step's micro-batch with this number, and gives its summed loss."""
+        raise NotImplementedError
+
+    def _claim_memory(self) -> None:
+        """Reach the peak now, while running out still costs nothing."""
+        if self.run.torch.type != "cpu":
+            tokens = torch.zeros(max(self.spec.shapes, key=math.prod), dtype=torch.long)
+            self._accumulate(Batch(tokens, tokens), self.run.send(torch.zeros(1)))
             self._clear()
 
-    def _accumulate(self, batch: Batch, scale: Buffer) -> Buffer:
+    def _clear(self) -> None:
+        for _, gradient, *_moments in self.flat.values():
+            self.run("clear", gradient)
+
+    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        run, config, targets = self.run, self.spec.optimizer, max(1, count_targets(batches))
+        scale = run.send(torch.tensor([1 / targets]))
+        losses = [self._accumulate(batch, scale, number) for number, batch in enumerate(batches)]
+        squares = run.send(torch.zeros(1))
+        for _, gradient, *_moments in self.flat.values():
+            (squares,) = run("add_squares", gradient, squares)
+        norm = math.sqrt(float(run.read(squares)))
+        if math.isfinite(norm):
+            self.updates += 1
+            for decay, state in self.flat.items():
+                controls = [lr, self.updates, config.beta1, config.beta2, config.eps, decay, config.clip or math.inf]
+                run("update", squares, run.send(torch.tensor(controls)), *state)
+        self._clear()
+        return StepResult(_total(self.run, losses) / targets, norm)
+
+    def state(self) -> TrainState:
+        self.run.hand_over()
+        weights = {name: view.to("cpu", copy=True) for name, view in self.views["weight"].items()}
+        moments = {f"{m}/{name}": view.to("cpu", copy=True) for m in MOMENTS for name, view in self.views[m].items()}
+        return TrainState(weights, moments, self.updates, *self.carried)
+
+
+class MaxTrainer(FlatState, MaxEvaluator):
+    def __init__(
+        self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec, fused: bool = True
+    ) -> None:
+        FlatState.__init__(self, run, config, state, spec)
+        MaxEvaluator.__init__(self, run, config, self.views["weight"], fused)
+        self.gradients = split_by_program(config, run, self.views["gradient"], config.tied_embeddings)
+        self._claim_memory()
+
+    def _accumulate(self, batch: Batch, scale: Buffer, number: int = 0) -> Buffer:
         run, weights, sums = self.run, self.weights, self.gradients
         tokens, targets = map(run.send, batch)
         x, *placement = self._embed(tokens)
@@ -108,29 +155,3 @@ class MaxTrainer(MaxEvaluator):
             (dx,) = run("block_backward", *block, x, *placement, *kept, dx, *block_sums)
         run("embed_backward", tokens, dx, *sums.embedding)
         return loss
-
-    def _clear(self) -> None:
-        for _, gradient, *_moments in self.flat.values():
-            self.run("clear", gradient)
-
-    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
-        run, config, targets = self.run, self.spec.optimizer, max(1, count_targets(batches))
-        scale = run.send(torch.tensor([1 / targets]))
-        losses = [self._accumulate(batch, scale) for batch in batches]
-        squares = run.send(torch.zeros(1))
-        for _, gradient, *_moments in self.flat.values():
-            (squares,) = run("add_squares", gradient, squares)
-        norm = math.sqrt(float(run.read(squares)))
-        if math.isfinite(norm):
-            self.updates += 1
-            for decay, state in self.flat.items():
-                controls = [lr, self.updates, config.beta1, config.beta2, config.eps, decay, config.clip or math.inf]
-                run("update", squares, run.send(torch.tensor(controls)), *state)
-        self._clear()
-        return StepResult(self._total(losses) / targets, norm)
-
-    def state(self) -> TrainState:
-        self.run.hand_over()
-        weights = {name: view.to("cpu", copy=True) for name, view in self.views["weight"].items()}
-        moments = {f"{m}/{name}": view.to("cpu", copy=True) for m in MOMENTS for name, view in self.views[m].items()}
-        return TrainState(weights, moments, self.updates, *self.carried)

@@ -121,7 +121,7 @@ def _head_programs(part: Part, config: ModelConfig) -> list[Program]:
     ]
 
 
-def _update_programs() -> list[Program]:
+def update_programs() -> list[Program]:
     """They take every setting as a tensor, so that changing one compiles nothing."""
     flat, sizes = Input(("chunks", *CHUNK)), Sizes(CHUNK)
 
@@ -159,4 +159,4 @@ def training_programs(config: ModelConfig, precision: str, fused: bool, gpu_kern
             *_block_programs(part, config, fused),
             *_head_programs(part, config),
         ]
-    return [*model, *_update_programs()]
+    return [*model, *update_programs()]

@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds graphs with no cache; the others are still written as 1
 GRAPH_FILE, DATA_FILE, FACTS_FILE = "model.onnx", "model.onnx.data", "graph.json"
 
 # In order of preference: the provider, what ONNX Runtime calls its device, and the package that has it.
@@ -108,12 +108,16 @@ class Engine:
         self.chunk = min(_CHUNK, self.context)
         self.slot = (batch, self.facts["kv_heads"], self.facts["head_dim"])
         self._sessions: dict[tuple[int, int] | None, tuple[Any, Any]] = {}
-        self.prepare(1, 1)  # before the cache, so that a provider that cannot start is reported as that
+        self._tokens = np.zeros((batch, self.context), np.int32)  # for a graph with no cache
+        self.recomputes = not self.facts.get("cache", True)
+        self.chunk = self.context if self.recomputes else self.chunk
+        # Before the cache, so that a provider that cannot start is reported as that.
+        self.prepare(self.context if self.recomputes else 1, 1)
         # A padded chunk may run past the context.
         shape = (self.context + self.chunk, *self.slot)
         self._cache = {
             name: ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32), *self.device)
-            for name in cache_names(self.facts["layers"])
+            for name in cache_names(0 if self.recomputes else self.facts["layers"])
         }
 
     def reset(self) -> None:
@@ -123,9 +127,26 @@ class Engine:
         """Add tokens (batch, time). Returns logits (batch, 1, vocab) after the last, or after `every` one."""
         if self.length + tokens.shape[1] > self.context:
             raise ValueError(f"The cache holds {self.context} tokens, and is full.")
+        if self.recomputes:
+            return self._recompute(tokens, every)
         starts = range(0, tokens.shape[1], self.chunk)
         logits = [self._run(tokens[:, start : start + self.chunk], every) for start in starts]
         return np.concatenate(logits, axis=1) if every else logits[-1]
+
+    def _recompute(self, tokens: NDArray[Any], every: bool) -> NDArray[np.float32]:
+        """The whole sequence again, a row at a time."""
+        start, stop = self.length, self.length + tokens.shape[1]
+        self._tokens[:, start:stop] = tokens
+        whole = self.static or self.facts["fixed_length"]
+        time = self.context if whole else min(self.context, (stop // _PAST_MULTIPLE + 1) * _PAST_MULTIPLE)
+        wanted = np.arange(time, dtype=np.int32) if every else np.array([stop - 1], np.int32)
+        session = self.prepare(time, len(wanted))[0]
+        try:
+            rows = [session.run(None, {"tokens": row[None, :time], "wanted": wanted})[0] for row in self._tokens]
+        except Exception as error:
+            raise self._cannot_run(error) from error
+        self.length = stop
+        return np.concatenate(rows)[:, start:stop] if every else np.concatenate(rows)
 
     def _run(self, tokens: NDArray[Any], every: bool) -> NDArray[np.float32]:
         count = tokens.shape[1]

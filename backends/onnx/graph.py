@@ -9,7 +9,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,10 @@ from torch import Tensor, nn
 from tenfold import storage
 from tenfold.backends.onnx.engine import DATA_FILE, FACTS_FILE, FORMAT_VERSION, GRAPH_FILE, cache_names
 from tenfold.backends.onnx.linears import store_weights_as
+from tenfold.backends.onnx.own_graph import export_own
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.source import fingerprint
 from tenfold.model.transformer import Attention, Transformer
 from tenfold.model.weights import Weights, build_model
 
@@ -74,17 +77,27 @@ def graph_fingerprint(config: ModelConfig, weights: Weights, weight_format: str)
     digest = hashlib.sha256(storage.digest([asdict(config), weight_format]).encode())
     for path in (path for folder in _SOURCES for path in sorted(folder.glob("*.py"))):
         digest.update(path.read_bytes())
+    if isinstance(config, OwnConfig):
+        digest.update(fingerprint(config.recipe.path).encode())
     for name in sorted(weights):
         digest.update(weights[name].detach().contiguous().numpy().data)
     return digest.hexdigest()[:24]
 
 
+def exported_program(config: ModelConfig, weights: Weights, weight_format: str) -> tuple[Any, dict[str, Any]]:
+    """With what the engine must know of it, beyond the config."""
+    model = build_model(config, weights)
+    with _quiet():
+        if isinstance(config, OwnConfig):
+            program, fixed = export_own(model, weight_format, OPSET)
+            return program, {"cache": False, "fixed_length": fixed}
+        store_weights_as(model, weight_format)
+        return _export(_Step(model).eval(), config), {}
+
+
 def write_graph(config: ModelConfig, weights: Weights, weight_format: str, folder: Path) -> None:
     """The weights always go into a file of their own, because a graph's file cannot pass 2 GB."""
-    model = build_model(config, weights)
-    store_weights_as(model, weight_format)
-    with _quiet():
-        program = _export(_Step(model).eval(), config)
+    program, further_facts = exported_program(config, weights, weight_format)
     graph = program.model.graph
     for item in (graph, *graph, *graph.inputs, *graph.outputs, *graph.initializers.values()):
         item.metadata_props.clear()  # stack traces, with this machine's paths in them
@@ -99,7 +112,7 @@ def write_graph(config: ModelConfig, weights: Weights, weight_format: str, folde
         "fingerprint": graph_fingerprint(config, weights, weight_format),
         "checksums": {name: storage.checksum(folder / name) for name in (GRAPH_FILE, DATA_FILE)},
     }
-    storage.write_versioned(folder / FACTS_FILE, "graph", FORMAT_VERSION, facts)
+    storage.write_versioned(folder / FACTS_FILE, "graph", FORMAT_VERSION if further_facts else 1, facts | further_facts)
 
 
 def _export(step: _Step, config: ModelConfig) -> Any:
@@ -139,7 +152,7 @@ def _quiet() -> Iterator[None]:
     """The exporter remarks on torchvision and on its own internals, and standard output is for generated text."""
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(logging.NOTSET)

@@ -10,6 +10,7 @@ from tenfold.backends.triton.lowering import head_name, padded_vocabulary
 from tenfold.backends.triton.scaling import Scales
 from tenfold.backends.update import MOMENTS, OptimizerConfig, clip_divisor
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnConfig
 
 
 class FlatAdamW:
@@ -25,7 +26,9 @@ class FlatAdamW:
         self.config, self.scales = config, scales
         self.updates = torch.tensor(float(state.updates), dtype=torch.float64, device=device)
         self.betas = torch.tensor([config.beta1, config.beta2], dtype=torch.float64, device=device)
-        padded = {**state.weights, head_name(model): torch.empty(padded_vocabulary(model), model.width, device="meta")}
+        padded = dict(state.weights)
+        if not isinstance(model, OwnConfig):
+            padded[head_name(model)] = torch.empty(padded_vocabulary(model), model.width, device="meta")
         self.padded: dict[str, dict[str, Tensor]] = {kind: {} for kind in ("weight", "gradient", *MOMENTS, "cast")}
         self.flat: dict[float, list[Tensor]] = {}
         for decay, group in groups_by_decay(padded, config).items():
@@ -34,7 +37,10 @@ class FlatAdamW:
             for views, buffer in zip(self.padded.values(), self.flat[decay], strict=True):
                 views |= group.views(buffer)
         self.weights, self.gradients, *moments = (
-            {name: self.padded[kind][name][: len(weight)] for name, weight in state.weights.items()}
+            {
+                name: self.padded[kind][name].view(-1)[: weight.numel()].view(weight.shape)
+                for name, weight in state.weights.items()
+            }
             for kind in ("weight", "gradient", *MOMENTS)
         )
         self.moments = {

@@ -7,11 +7,13 @@ import psutil
 from tenfold.backends import create_backend
 from tenfold.backends.device import GIB
 from tenfold.backends.interface import Backend, Work
+from tenfold.backends.own import adapted
 from tenfold.errors import require
 from tenfold.experiments.gate.judge import Check, judge, measure
 from tenfold.experiments.gate.reference import decoding_reference, evaluation_reference, training_reference
 from tenfold.experiments.gate.trial import make_trial, observe_decoding, observe_evaluation, observe_training
 from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnConfig
 from tenfold.model.weights import parameter_count
 
 _QUICK_LAYERS = 2  # every layer runs the same code, and two show that they don't share what they shouldn't
@@ -58,6 +60,8 @@ def run_gate(
     """`quick` keeps the model's width and switches but two layers, and on a CPU uses short sequences."""
     backend.check(work)
     device, length = backend.device, config.context
+    if isinstance(config, OwnConfig):  # which has no layers to leave out, and may mask by distance
+        config, quick = replace(config, dropout=False), False
     if quick:
         config = replace(config, layers=min(config.layers, _QUICK_LAYERS))
         length = length if device.is_gpu else min(length, _QUICK_CPU_LENGTH)
@@ -67,7 +71,7 @@ def run_gate(
     observe, refer = _SIDES[work]
     reference = refer(trial, device)
     sides, yardstick = [], "bf16" if backend.precision == "fp8" else backend.precision  # eager has no FP8
-    for side in (create_backend("eager", device, yardstick), backend):
+    for side in (adapted(create_backend("eager", device, yardstick), config), backend):
         device.release()
         sides.append(measure(observe(side, trial), reference, device))
     device.release()

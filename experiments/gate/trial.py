@@ -59,7 +59,7 @@ def _random_weights(config: ModelConfig, generator: torch.Generator) -> Weights:
         if len(shape) == 2:
             weights[name] = noise.mul_(shape[1] ** -0.5)
         else:
-            weights[name] = noise.mul_(0.1).add_(0.0 if name.endswith(".bias") else 1.0)
+            weights[name] = noise.mul_(0.1).add_(0.0 if name.endswith("bias") or len(shape) > 2 else 1.0)
     return weights
 
 

@@ -22,7 +22,7 @@ def model_card(checkpoint: Checkpoint, weight_format: str, answers: bool, report
 
 A language model that {"answers questions" if answers else "continues text"}, exported to ONNX by tenfold. It has \
 {parameter_count(model):,} parameters, {weight_format} weights, and a context of \
-{model.context:,} tokens. {origin.get(lineage.stage, "Imported from a Hugging Face folder.")}
+{model.context:,} tokens. {origin.get(lineage.stage, "Its weights were imported.")}
 
 What it writes may be false, and may repeat the text that it was trained on.
 

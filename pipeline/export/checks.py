@@ -72,7 +72,7 @@ def check_export(
     validation: ValidationSet | None,
     max_loss_change: float,
 ) -> Report:
-    model = build_model(checkpoint.model, weights)
+    model = build_model(checkpoint.model, weights).eval()
     if weight_format == "fp16":
         _refuse_fp16_overflow(model)
     pytorch = TorchEvaluator(model, open_device("cpu"), "fp32")

@@ -43,6 +43,7 @@ def fit_trainer(
     steps: Sequence[Shape],
     train: TrainConfig,
     optimizer: OptimizerConfig,
+    seed: int = 0,
 ) -> FittedTrainer:
     """Estimate, then try. A trainer claims its memory as it is built, so a wrong estimate only costs another try."""
     device, longest = backend.device, max(shape.length for shape in steps)
@@ -60,7 +61,7 @@ def fit_trainer(
     while True:
         shapes = {step.length: micro_shape(step, train.micro_batch or tokens // step.length) for step in steps}
         try:
-            spec = TrainerSpec(tuple(shapes.values()), optimizer, train.activation_checkpointing)
+            spec = TrainerSpec(tuple(shapes.values()), optimizer, train.activation_checkpointing, seed)
             return FittedTrainer(backend.trainer(model, state, spec), shapes)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

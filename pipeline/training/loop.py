@@ -93,7 +93,9 @@ def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda:
             f"{backend.precision} on {backend.device.name}."
         )
         started = time.perf_counter()
-        fitted = fit_trainer(backend, job.model, state, job.data.step_shapes, job.train, job.optimizer)
+        fitted = fit_trainer(
+            backend, job.model, state, job.data.step_shapes, job.train, job.optimizer, job.lineage.seed
+        )
         del state
         result.startup_seconds, result.micro_shapes = time.perf_counter() - started, list(fitted.shapes.values())
         curves = Curves(job.run.path / "tensorboard", progress.step + 1 if latest else 0)
@@ -169,7 +171,7 @@ class _Sitting:
                 if len(result.losses) >= _FEWEST_BENCHMARK_STEPS and sum(result.step_seconds) > seconds:
                     break
         result.signal, result.checkpoint = stop.signal, None
-        say(f"Timed {len(result.losses):,} steps. A benchmark saves nothing; unset train.benchmark_seconds to train.")
+        say(f"Steps timed: {len(result.losses):,}. A benchmark saves nothing; unset train.benchmark_seconds to train.")
 
     def _step(self) -> float:
         """Returns tokens per second."""

@@ -9,11 +9,11 @@ import pytest
 import torch
 from onnx import TensorProto, helper
 
-from migraphx_support import rejected_nodes
 from support import GPT2_STYLE, OTHER_STYLE, STYLES, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.device import open_device
 from tenfold.backends.onnx.engine import Engine
+from tenfold.backends.onnx.migraphx import rejected_nodes
 from tenfold.backends.onnx.store import stored_graph
 from tenfold.experiments.gate import run_gate
 from tenfold.experiments.gate.trial import make_trial

@@ -4,6 +4,9 @@ The provider's side is from `migraphx_execution_provider.cc` in ONNX Runtime's 1
 6ac4f7666), and MIGraphX's from the parsers in `src/onnx` of ROCm/AMDMIGraphX at rocm-7.1.1.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 import onnx
 from onnx import TensorProto
 
@@ -29,25 +32,30 @@ TYPES = {getattr(TensorProto, name) for name in ("FLOAT", "FLOAT16", "DOUBLE", "
 TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
 
 # The inputs that must be known when the graph is compiled.
-CONSTANT_INPUTS = dict.fromkeys(("Expand", "OneHot", "ReduceSum", "Reshape", "Split", "Squeeze", "Tile", "TopK"), (1,))
+CONSTANT_INPUTS: dict[str, tuple[int, ...]] = dict.fromkeys(
+    ("Expand", "OneHot", "ReduceSum", "Reshape", "Split", "Squeeze", "Tile", "TopK"), (1,)
+)
 CONSTANT_INPUTS |= {"ConstantOfShape": (0,), "NonZero": (0,), "Pad": (1, 2), "Range": (0, 1, 2)}
 CONSTANT_INPUTS |= {"Slice": (1, 2, 3, 4), "Unsqueeze": (1,), "ReduceMax": (1,), "ReduceMean": (1,)}
 
 
-def rejected_nodes(model):
+def rejections(model: Any) -> Iterator[tuple[Any, str]]:
     """Each node that would not run on MIGraphX, with the reason."""
     graph = onnx.shape_inference.infer_shapes(model).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.output, *graph.value_info)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    known, found = {tensor.name for tensor in graph.initializer}, []
+    known = {tensor.name for tensor in graph.initializer}
     for node in graph.node:
         needed = [name for index, name in enumerate(node.input) if index in CONSTANT_INPUTS.get(node.op_type, ())]
         if node.domain or node.op_type not in OPERATIONS:
-            found.append(f"{node.op_type}: not accepted")
+            yield node, f"{node.op_type}: not accepted"
         elif any(types.get(name) not in TYPES for name in (*node.input, *node.output) if name):
-            found.append(f"{node.op_type}: a type is not accepted")
+            yield node, f"{node.op_type}: a type is not accepted"
         elif not known.issuperset(filter(None, needed)):
-            found.append(f"{node.op_type}: an input is not constant")
+            yield node, f"{node.op_type}: an input is not constant"
         if node.op_type == "Shape" or known.issuperset(node.input):  # with static shapes
             known.update(node.output)
-    return found
+
+
+def rejected_nodes(model: Any) -> list[str]:
+    return [reason for _, reason in rejections(model)]

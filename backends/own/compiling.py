@@ -1,0 +1,98 @@
+"""Dynamo on a user's model: where its graph breaks, and compiling or fusing what lies between."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule
+
+from tenfold.backends.own.fusing import fuse_attention
+from tenfold.model import transformer
+from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.source import explained, fingerprint, place_in
+from tenfold.model.weights import build_model, initial_weights
+
+_RECOMPILE_LIMIT = 256
+
+
+class Survey(NamedTuple):
+    breaks: list[tuple[str, str]]  # the reason, and the source line
+    fusable: int  # attention layers
+
+
+def _dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = torch.compile(function, backend=backend, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        logging.disable(logging.WARNING)  # a page for each graph break; stage=ops gives them in a line
+        try:
+            with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT), warnings.catch_warnings(action="ignore"):
+                return compiled(*arguments)
+        finally:
+            logging.disable(logging.NOTSET)
+
+    return call
+
+
+def lowered(function: Callable[..., Any], inductor: bool, fuse: bool, on_gpu: bool) -> Callable[..., Any]:
+    def backend(module: GraphModule, inputs: list[Any]) -> Any:
+        if fuse:
+            fuse_attention(module)
+        if not inductor:
+            return module.forward
+        from torch._inductor.compile_fx import compile_fx
+
+        from tenfold.backends.exact_sums import ExactSums
+
+        return compile_fx(
+            module, inputs, config_patches=None if on_gpu else {"post_grad_custom_post_pass": ExactSums()}
+        )
+
+    return _dynamo(function, backend) if inductor or fuse else function
+
+
+def source_file(config: ModelConfig) -> Path:
+    return config.recipe.path if isinstance(config, OwnConfig) else Path(transformer.__file__)
+
+
+def survey(config: ModelConfig) -> Survey:
+    plain = replace(config, dropout=True) if isinstance(config, OwnConfig) else config
+    return _survey(plain, fingerprint(source_file(config)))
+
+
+@functools.cache
+def _survey(config: ModelConfig, version: str) -> Survey:
+    model: Any = build_model(config, initial_weights(config, 0))
+    path = source_file(config)
+    breaks, fusable = {}, 0
+
+    def backend(module: Any, inputs: list[Any]) -> Any:
+        nonlocal fusable
+        fusable += fuse_attention(module)
+        if (reason := module.compile_subgraph_reason).graph_break:
+            breaks[reason.reason.strip().splitlines()[0], place_in(path, reason.user_stack)] = None
+        return module.forward
+
+    with torch.random.fork_rng([]), explained(path, "under torch.compile", "Use backend=eager."):
+        _dynamo(getattr(model, "plain", model.forward), backend)(torch.ones(2, 8, dtype=torch.long))
+    return Survey(list(breaks), fusable)
+
+
+def waits_for_host(model: Any, device: torch.device) -> bool:
+    """A device graph cannot hold a value that is read back, or a copy from the CPU."""
+    tokens = torch.ones(2, 8, dtype=torch.long, device=device)
+    model.plain(tokens)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            model.plain(tokens)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(warning.message) for warning in seen)
