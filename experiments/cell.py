@@ -89,11 +89,13 @@ class Cell:
     def note_model(self, config: ModelConfig) -> None:
         self.record.model, self.record.context = config.name, config.context
         self.record.config["model"] = asdict(config)
-        if isinstance(config, OwnConfig) and self.settings.stage in ("verify", "plan", "pretrain", "profile"):
-            if (places := config.facts.written_out) and not self.settings.own.fuse_attention:
-                say(
-                    f"Attention is written out at {', '.join(places)}, which is slow. own.fuse_attention=true swaps in a fused one."
-                )
+        places = config.facts.written_out if isinstance(config, OwnConfig) else ()
+        if (
+            places
+            and not self.settings.own.fuse_attention
+            and self.settings.stage in ("verify", "plan", "pretrain", "profile")
+        ):
+            say(f"Attention is written out at {', '.join(places)}. own.fuse_attention=true swaps in a fused one.")
 
     def note_peak(self) -> None:
         if not self.backend.device.outside_torch:

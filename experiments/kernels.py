@@ -16,12 +16,13 @@ from tenfold.backends.device import DTYPES, Device
 from tenfold.console import say
 from tenfold.experiments.cell import Cell, GateFailedError
 from tenfold.experiments.gate.judge import judge, measure
+from tenfold.experiments.profile import busy_seconds, profiled
 from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
 
 PYTORCH = "PyTorch"
 _SAMPLE_SECONDS = 0.02  # many calls to a sample, so that waiting for the device is no part of it
-_SAMPLES = 15
+_SAMPLES, _PROFILED_CALLS = 15, 5
 
 
 @dataclass
@@ -35,6 +36,7 @@ class KernelResult:
     flops: int
     bytes: int  # of the inputs and the results
     seconds: list[float] = field(default_factory=list)  # of one call; empty if it was wrong
+    device_seconds: float | None = None  # on a GPU: in its kernels alone, without the host's time to launch them
 
 
 def chosen_cases(cell: Cell, config: ModelConfig, on_gpu: bool) -> list[Case]:
@@ -111,6 +113,12 @@ def race(
         for (result, timer), count in zip(timers, calls, strict=True):
             if sum(result.seconds) * count < seconds:
                 result.seconds.append(float(f"{timer(count):.4g}"))
+    for result, timer in timers if device.is_gpu else ():
+        with profiled(on_gpu=True) as profiler:
+            timer(_PROFILED_CALLS)
+        result.device_seconds = (
+            sum(busy_seconds(profiler.events() or (), on_gpu=True).values()) / _PROFILED_CALLS or None
+        )
     return results
 
 

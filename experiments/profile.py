@@ -3,8 +3,10 @@
 import os
 import re
 import time
+import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,15 @@ def _host_part(event: Any) -> str:
     return "elementwise"
 
 
+@contextmanager
+def profiled(on_gpu: bool) -> Iterator[Any]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+            yield profiler
+
+
 def busy_seconds(events: Iterable[Any], on_gpu: bool) -> "Counter[tuple[str, str]]":
     """By part and name."""
     seconds: Any = Counter()
@@ -84,11 +95,10 @@ def run_profile(cell: Cell) -> None:
         return (time.perf_counter() - started) / count, loading / count
 
     steps(1)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     plain = steps(_STEPS) if on_gpu else None  # the profiler slows the host, which would pass for an idle GPU
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
-        profiled = steps(_STEPS)
-    (wall, loading), busy = plain or profiled, busy_seconds(profiler.events() or (), on_gpu)
+    with profiled(on_gpu) as profiler:
+        watched = steps(_STEPS)
+    (wall, loading), busy = plain or watched, busy_seconds(profiler.events() or (), on_gpu)
     if not busy:
         raise UnsupportedError(
             f"PyTorch's profiler saw no kernel on {backend.device.name}. Check its driver's tracing."

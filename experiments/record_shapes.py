@@ -20,6 +20,7 @@ def _is_kernel(result: Any) -> bool:
         and all(isinstance(result.get(name), str) for name in ("case", "size", "kernel"))
         and _are_numbers([result.get("flops"), result.get("bytes")])
         and _are_numbers(result.get("seconds"), above=0)
+        and _are_numbers([result.get("device_seconds") or 1], above=0)
     )
 
 

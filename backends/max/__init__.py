@@ -159,7 +159,7 @@ class MaxBackend:
         size = DTYPES[self.precision].itemsize
         scores = 0 if self._fuses_attention(config) else config.heads * config.context
         block = 12 * config.width + size * (2 * config.width + config.qkv_width + config.up_width + config.hidden_width)
-        block += 4 * scores
+        block += size * scores
         kept = config.layers * 4 * config.width + block if checkpointing else config.layers * block
         fused_loss = self.for_gpu and self.mojo_matmul and self.precision == "bf16"
         return kept + max((4 if fused_loss else 16) * config.vocab_size, block + 16 * scores)
@@ -173,7 +173,7 @@ class MaxBackend:
 
         if isinstance(config, OwnConfig):
             return OwnTrainer(runtime, config, state, spec)
-        return MaxTrainer(runtime, config, state, spec, self._fuses_attention(config))
+        return MaxTrainer(runtime, config, state, spec)
 
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
         runtime = self._runtime(config, "train")
@@ -183,7 +183,7 @@ class MaxBackend:
         if isinstance(config, OwnConfig):
             return OwnEvaluator(runtime, config, weights)
         on_device = build_model(config, weights, self.device.torch).state_dict()
-        return MaxEvaluator(runtime, config, on_device, self._fuses_attention(config))
+        return MaxEvaluator(runtime, config, on_device)
 
     def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
         runtime = self._runtime(config, "decode")

@@ -87,7 +87,7 @@ def add_graph(
                 values[node] = multiply(out, values[left], values[right], (first, second))
             elif with_mojo_matmul and not device.is_cpu() and _sums_columns(node):
                 values[node] = column_sums(out, values[_unwidened(node.args[0], program)])
-            elif _is_pointwise_by_token(node):
+            elif with_mojo_matmul and _is_pointwise_by_token(node):  # MAX's own product would take it as an epilogue
                 values[node] = _by_token(node, out, values)
             else:
                 arguments, options = map_arg((node.args, node.kwargs), values.__getitem__)

@@ -77,6 +77,8 @@ class _Dropout:
 def own_programs(config: OwnConfig, precision: str) -> list[Program]:
     """`step` adds one micro-batch's gradients."""
     model: Any = build_model(config, initial_weights(config, 0))
+    if hasattr(getattr(model.inner, "config", None), "use_cache"):
+        model.inner.config.use_cache = True  # without it, transformers makes its mask from each row's values
     names, dropout = list(config.facts.shapes), _Dropout()
     weights = [Input(tuple(shape)) for shape in config.facts.shapes.values()]
     sizes = Sizes([*(size for item in weights for size in item.shape), config.context])

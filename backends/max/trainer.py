@@ -40,20 +40,12 @@ def _total(run: Runtime, losses: Buffers) -> float:
 
 
 class MaxEvaluator:
-    def __init__(self, run: Runtime, config: ModelConfig, weights: Weights, fused: bool = True) -> None:
-        """`weights` are on the device already, and are shared. Attention that is not `fused` takes a mask."""
+    def __init__(self, run: Runtime, config: ModelConfig, weights: Weights) -> None:
+        """`weights` are on the device already, and are shared."""
         self.run, self.weights = run, split_by_program(config, run, weights, config.tied_embeddings)
-        self.masks: dict[int, Buffer] | None = None if fused else {}
-
-    def _embed(self, tokens: Buffer) -> Buffers:
-        """The first hidden state, and what every block takes beside it."""
-        given, length = self.run("embed", *self.weights.embedding, tokens), tokens.shape[1]
-        if self.masks is not None and length not in self.masks:
-            self.masks[length] = self.run.send(torch.full((length, length), -1e30).triu(1))
-        return given if self.masks is None else [*given, self.masks[length]]
 
     def _logits(self, inputs: Tensor) -> Buffer:
-        x, *placement = self._embed(self.run.send(inputs))
+        x, *placement = self.run("embed", *self.weights.embedding, self.run.send(inputs))
         for weights in self.weights.blocks:
             x = self.run("block", *weights, x, *placement)[0]
         return self.run("logits", *self.weights.head, x)[0]
@@ -128,18 +120,16 @@ class FlatState:
 
 
 class MaxTrainer(FlatState, MaxEvaluator):
-    def __init__(
-        self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec, fused: bool = True
-    ) -> None:
+    def __init__(self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> None:
         FlatState.__init__(self, run, config, state, spec)
-        MaxEvaluator.__init__(self, run, config, self.views["weight"], fused)
+        MaxEvaluator.__init__(self, run, config, self.views["weight"])
         self.gradients = split_by_program(config, run, self.views["gradient"], config.tied_embeddings)
         self._claim_memory()
 
     def _accumulate(self, batch: Batch, scale: Buffer, number: int = 0) -> Buffer:
         run, weights, sums = self.run, self.weights, self.gradients
         tokens, targets = map(run.send, batch)
-        x, *placement = self._embed(tokens)
+        x, *placement = run("embed", *weights.embedding, tokens)
         waiting = []
         for block in weights.blocks:
             y, *kept = run("block", *block, x, *placement)

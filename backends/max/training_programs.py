@@ -5,7 +5,6 @@ A program's inputs come in the order of its groups here, with the ones that it u
 
 import operator
 from collections.abc import Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,20 +54,11 @@ def _embedding_programs(part: Part, config: ModelConfig) -> list[Program]:
     ]
 
 
-def _attend_under(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, visible: None) -> Tensor:
-    """The mask is an input: on a GPU, MAX 26.7 gets one wrong that it makes from a named length."""
-    if (group := query.size(1) // key.size(1)) > 1:
-        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
-    return ((query * query.size(-1) ** -0.5) @ key.transpose(-2, -1) + mask).softmax(dim=-1).to(value.dtype) @ value
-
-
-def _block_programs(part: Part, config: ModelConfig, fused: bool) -> list[Program]:
-    names, mask = layout.block_names(config, 0), [] if fused else [Input(("length", "length"))]
+def _block_programs(part: Part, config: ModelConfig) -> list[Program]:
+    names = layout.block_names(config, 0)
 
     def both_ways(weights: Tensors, given: Tensors, dy: Tensors, sums: Tensors) -> list[Tensors]:
         x, positions, *rotary = given
-        if mask:
-            set_attention(part.model, partial(_attend_under, rotary.pop()))
         wanted = _differentiable(x, *weights)
         y = part.run(names, weights, part.model.blocks[0], x, positions, tuple(rotary) or None, None)
         dx, *gradients = torch.autograd.grad(y, wanted, dy)
@@ -76,7 +66,7 @@ def _block_programs(part: Part, config: ModelConfig, fused: bool) -> list[Progra
 
     groups = [
         part.inputs(names),
-        [hidden_states(config), *placement(config), *mask],
+        [hidden_states(config), *placement(config)],
         [hidden_states(config)],
         part.inputs(names),
     ]
@@ -156,7 +146,7 @@ def training_programs(config: ModelConfig, precision: str, fused: bool, gpu_kern
     with torch.enable_grad():
         model = [
             *_embedding_programs(part, config),
-            *_block_programs(part, config, fused),
+            *_block_programs(part, config),
             *_head_programs(part, config),
         ]
     return [*model, *update_programs()]

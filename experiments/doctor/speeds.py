@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from unittest.mock import patch
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from tenfold.backends.attention import KERNELS, PYTORCH_FUSED, time_kernel
 from tenfold.backends.device import DTYPES, Device, open_device
 from tenfold.backends.probes import product_seconds, replays_correctly
 from tenfold.errors import UserError
 from tenfold.experiments.kernels import bandwidth
+from tenfold.experiments.profile import profiled
 from tenfold.model.config import PRESETS
 from tenfold.model.operations import fused_attention
 
@@ -70,9 +70,8 @@ def _rates(device: Device, precision: str, sides: tuple[int, ...]) -> dict[int, 
 
 
 def _default(device: Device, precision: str) -> str:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
     heads = torch.randn(1, 16, 256, 64, device=device.torch, dtype=DTYPES[precision], requires_grad=True)
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+    with profiled(on_gpu=False) as profiler:
         fused_attention(heads, heads, heads, None)
     names = [event.name for event in profiler.events() or () if event.name.startswith("aten::_scaled_dot_product_")]
     return names[0].removeprefix("aten::_scaled_dot_product_") if names else "unknown"

@@ -71,7 +71,8 @@ def run_gate(
     observe, refer = _SIDES[work]
     reference = refer(trial, device)
     sides, yardstick = [], "bf16" if backend.precision == "fp8" else backend.precision  # eager has no FP8
-    for side in (adapted(create_backend("eager", device, yardstick), config), backend):
+    eager = adapted(create_backend("eager", device, yardstick), config, getattr(backend, "fuse", False))
+    for side in (eager, backend):
         device.release()
         sides.append(measure(observe(side, trial), reference, device))
     device.release()

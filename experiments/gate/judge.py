@@ -27,6 +27,7 @@ QUANTIZED_BAR = Bar(math.inf, 1e-3, 8e-2)  # eager has no such error to compare 
 _NEVER_FP8 = ("logits", "loss")  # only training steps run in FP8
 _LOSS_CAP = 1e-2  # a loss averages many errors, and on random weights even a broken model's is not far off
 _UPDATE_CAP = 5e-3  # an update is a small difference of fp32 weights, so their rounding looms large in it
+_ZERO = 1e-9  # of the check's RMS: what is left of an exact zero in fp64
 _CAUSALITY_LIMIT = 1e-6  # of logits whose RMS is about 1
 
 
@@ -87,8 +88,10 @@ def _judge_check(check: str, candidate: dict[str, Deviation], eager: dict[str, D
     def limit(name: str) -> float:
         if check == "causality":
             return _CAUSALITY_LIMIT
+        # A key's bias has no true gradient, and a share of nothing would refuse eager's own rounding.
+        size = eager[name].size if eager[name].size > _ZERO * whole else whole
         # The cap comes first because `min` keeps its first argument when the second is NaN.
-        return min(cap * eager[name].size, bar.multiple * eager[name].error) + bar.floor * whole
+        return min(cap * size, bar.multiple * eager[name].error) + bar.floor * whole
 
     def strain(name: str) -> float:
         error = candidate[name].error

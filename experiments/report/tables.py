@@ -1,5 +1,6 @@
 """One device's records as tables of text, the same for CSV, Markdown and HTML."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from tenfold.experiments.report.verdict import training_race
 from tenfold.experiments.timing import median_rate
 
 TIMED_STAGES = ("pretrain", "sft", "evaluate", "infer")
+_CALL = "ms a call, with its launch"
 Rows = list[dict[str, Any]]
 
 
@@ -51,19 +53,26 @@ def _ladder(records: Sequence[Record]) -> Rows:
 
 
 def newest_races(records: Sequence[Record], stage: str) -> list[Race]:
-    """One for each work: the newest of those with the most backends."""
-    newest: dict[str, Race] = {}
-    for race in races(records, stage):
-        if len(race.counted) >= max(1, len(newest[race.work].counted) if race.work in newest else 0):
-            newest[race.work] = race
-    return list(newest.values())
+    """For each work, the newest of those with the most backends, and any later one that adds a backend or variant."""
+    kept: dict[str, list[Race]] = {}
+    for race in (race for race in races(records, stage) if race.counted):
+        earlier = kept.setdefault(race.work, [])
+        if not earlier or len(race.counted) >= len(earlier[0].counted):
+            earlier[:] = [race]
+        elif len(race.counted) > 1 and _labels(race) - {name for other in earlier for name in _labels(other)}:
+            earlier.append(race)
+    return [race for own in kept.values() for race in own]
+
+
+def _labels(race: Race) -> set[str]:
+    return {label(record) for record in race.counted}
 
 
 def _speeds(records: Sequence[Record]) -> Rows:
     return [
         {
             "Stage": stage,
-            "Work": race.work,
+            "Work": race.work + (f" (run {number})" if number > 1 else ""),
             "Backend": label(record),
             "Tokens/s": _tokens_per_s(record),
             "Against naive": _against(record, race.naive),
@@ -80,7 +89,8 @@ def _speeds(records: Sequence[Record]) -> Rows:
             else "does not count",
         }
         for stage in TIMED_STAGES
-        for race in newest_races(records, stage)
+        for _, same_work in itertools.groupby(newest_races(records, stage), key=lambda race: race.work)
+        for number, race in enumerate(same_work, start=1)
         for record in race.records
     ]
 
@@ -118,14 +128,17 @@ def _kernels(records: Sequence[Record]) -> Rows:
             rate = median_rate([1] * len(result["seconds"]), result["seconds"])
             baseline = pytorchs.setdefault((result["case"], result["size"]), rate)
             row = {"Work": result["case"], "Size": result["size"], "Precision": record.precision}
-            row |= {"Kernel": result["kernel"], "ms": "wrong"}
+            row |= {"Kernel": result["kernel"], _CALL: "wrong"}
             if rate:
                 amount, unit = (
                     (result["flops"] / 1e12, "TFLOPS") if result["flops"] else (result["bytes"] / 1e9, "GB/s")
                 )
                 ceiling = fastest if result["flops"] else record.metrics.get("bandwidth_gb_per_s")
-                row |= {"ms": f"{1e3 / rate.median:,.3f}", "Rate": f"{amount * rate.median:.3g} {unit}"}
+                row |= {_CALL: f"{1e3 / rate.median:,.3f}", "Rate": f"{amount * rate.median:.3g} {unit}"}
                 row["Of the ceiling"] = f"{amount * rate.median / ceiling:.0%}" if ceiling else ""
+                row["ms in kernels alone"] = _figure(
+                    result.get("device_seconds") and 1e3 * result["device_seconds"], ",.3f"
+                )
                 if baseline and baseline is not rate:
                     tie = rate.low <= baseline.high and baseline.low <= rate.high
                     row["Against PyTorch"] = ("a tie ({:.2f}×)" if tie else "{:.2f}×").format(

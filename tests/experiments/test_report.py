@@ -196,3 +196,9 @@ def test_the_committed_tables_are_what_the_committed_records_give(tmp_path):
         # A plot's bytes depend on matplotlib's version.
         assert name.endswith((".svg", ".html")) or (results / name).read_text() == text, name
         assert (results / name).exists()
+
+
+def test_a_fault_in_fp32_gives_the_ratio_with_and_without_its_fix():
+    rows = row("naive", 100), row("naive", 500, variant="with TORCH_BLAS_PREFER_HIPBLASLT=0"), row("compile", 4000)
+    assert "8.00× naive with the fix, and 40.00× without" in said("A fault in fp32", *rows)
+    assert not any("fault" in finding.topic for finding in verdict([rows[0], rows[2]]))

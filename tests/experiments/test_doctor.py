@@ -1,0 +1,105 @@
+"""The diagnoses, on machines that are described and not at hand, and the doctor on this one."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tenfold.experiments.doctor.machine import Gpu, Machine, amd_architectures, describe
+from tenfold.experiments.doctor.speeds import Speeds
+from tenfold.experiments.doctor.traps import diagnose
+
+RADEON, INTEGRATED = Gpu("Radeon RX 9070 XT", "gfx1201", 15.9), Gpu("Radeon Graphics", "gfx1036", 2.0)
+HEALTHY = Machine(
+    "Linux",
+    {"rocm": "7.1", "onnxruntime-migraphx": "1.23"},
+    [RADEON],
+    ["gfx1201", "gfx1036"],
+    ["gfx1100", "gfx1201"],
+    "usable",
+)
+NVIDIA = Machine("Linux", {"cuda": "13.0"}, [Gpu("RTX 4090", "sm_89", 24.0)], built_for=["sm_89"])
+FAST = Speeds("Card", "bf16", {"fp32": {1024: 11.0, 8192: 15.0}, "bf16": {1024: 60.0, 8192: 120.0}}, 550.0, ["flash"])
+SLOW = replace(FAST, tflops=FAST.tflops | {"fp32": {1024: 11.0, 8192: 1.37}})
+OVERRIDE = {"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        HEALTHY,
+        NVIDIA,
+        Machine("Linux", {}),
+        replace(NVIDIA, amd_architectures=["gfx1036"], kfd="usable"),
+        replace(
+            HEALTHY,
+            visible_gpus=[replace(RADEON, architecture="gfx1100")],
+            amd_architectures=["gfx1103"],
+            environment=OVERRIDE,
+        ),
+    ],
+    ids=["Radeon", "NVIDIA", "CPU", "NVIDIA beside a Ryzen", "an override that is needed"],
+)
+def test_a_healthy_machine_has_no_diagnosis_and_is_measured_once(machine):
+    assert diagnose(machine, FAST, pytest.fail) == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"versions": {}, "visible_gpus": []}, "a CPU build. Install AMD's ROCm build"),
+        ({"versions": {"cuda": "13.0"}, "visible_gpus": []}, "a CUDA build"),
+        ({"kfd": "forbidden", "visible_gpus": []}, "usermod -aG render,video"),
+        ({"kfd": "absent", "visible_gpus": []}, "--device=/dev/kfd"),
+        ({"visible_gpus": [INTEGRATED, RADEON]}, "export HIP_VISIBLE_DEVICES=1"),
+        ({"environment": OVERRIDE}, "unset HSA_OVERRIDE_GFX_VERSION"),
+        ({"versions": HEALTHY.versions | {"onnxruntime": "1.24"}}, "pip uninstall onnxruntime-migraphx onnxruntime."),
+        ({"has_compiler": False}, "C++ compiler"),
+        ({"has_python_headers": False}, "python3-dev"),
+    ],
+)
+def test_each_trap_is_named_alone_with_its_fix(changes, text):
+    (found,) = diagnose(replace(HEALTHY, **changes), FAST, pytest.fail)
+    assert text in f"{found.problem} {found.fix}"
+
+
+@pytest.mark.parametrize("cure", ["TORCH_BLAS_PREFER_HIPBLASLT", "PYTORCH_TUNABLEOP_ENABLED", None])
+def test_a_slow_fp32_is_measured_with_each_remedy_and_only_one_that_helps_is_advised(cure):
+    (found,) = diagnose(HEALTHY, SLOW, lambda environment: FAST if cure in environment else SLOW)
+    assert "1.37 TFLOPS as it is" in found.problem and (f"15 with {cure}" in found.problem) == bool(cure)
+    assert (cure in found.environment and f"export {cure}" in found.fix) if cure else "Neither" in found.fix
+
+
+@pytest.mark.parametrize(
+    ("with_switch", "fix"), [(["flash"], "AOTRITON_ENABLE_EXPERIMENTAL=1"), ([], "backend=triton")]
+)
+def test_fused_attention_that_is_off_is_tried_with_its_switch(with_switch, fix):
+    (found,) = diagnose(
+        HEALTHY, replace(FAST, fused_attention=[]), lambda _: replace(FAST, fused_attention=with_switch)
+    )
+    assert fix in found.fix
+
+
+def test_the_drivers_files_name_each_card(tmp_path):
+    for node, version in enumerate((0, 120001, 100306, 90010, "damaged")):
+        (folder := tmp_path / f"sys/class/kfd/kfd/topology/nodes/{node}").mkdir(parents=True)
+        (folder / "properties").write_text(f"simd_count 128\ngfx_target_version {version}\n")
+    assert amd_architectures(tmp_path) == ["gfx1201", "gfx1036", "gfx90a"] and describe(tmp_path).kfd == "absent"
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/kfd").touch()
+    assert describe(tmp_path).kfd == "usable"
+
+
+@pytest.mark.slow
+def test_the_doctor_tries_each_backend_for_real_and_writes_json(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    ran = cli("stage=doctor", "device=cpu", "doctor.backends=eager compile")
+    found = json.loads((tmp_path / "results/doctor.json").read_text())
+    assert [(trial["backend"], trial["trains"], trial["infers"]) for trial in found["backends"]] == [
+        ("eager", True, True),
+        ("compile", False, False),
+    ]
+    assert "compiler" in [diagnosis["trap"] for diagnosis in found["diagnoses"]] and "build-essential" in ran.out
+    assert (
+        found["speeds"]["tflops"].keys() == {"fp32", "bf16", "fp16"} and "flash" in found["speeds"]["default_attention"]
+    )
