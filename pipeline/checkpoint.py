@@ -133,8 +133,8 @@ class Checkpoint:
         tokenizer = Tokenizer.load(self.tokenizer_source)
         require(
             self.tokenizer_fingerprint in (None, tokenizer.fingerprint) and tokenizer.size <= self.model.vocab_size,
-            f"The tokenizer.json in {self.tokenizer_source} is not the one that this model was trained with. Put that one "
-            "back: the prepared tokens and the run's other checkpoints have a copy.",
+            f"The tokenizer.json in {self.tokenizer_source} is not the one that this model was trained with. "
+            "Put that one back: the prepared tokens and the run's other checkpoints have a copy.",
         )
         return tokenizer
 
@@ -168,7 +168,7 @@ class OwnWeights(Checkpoint):
             is_safetensors = file.read(9)[8:] == b"{"
         require(
             is_safetensors,
-            f"{path} is not safetensors, and pickled weights are never read. Save them with safetensors.torch.save_model.",
+            f"{path} is not safetensors, and pickled weights are never read. Use safetensors.torch.save_model.",
         )
         beside = path.with_name(FILE_NAME)
         require(

@@ -106,6 +106,21 @@ def test_activation_checkpointing_recomputes_its_repeated_layers():
     assert failures(model("Encoder"), works=["train"], activation_checkpointing=True) == set()
 
 
+def test_the_bar_for_relu_still_refuses_a_wrong_slope_in_eager_itself(monkeypatch):
+    config, relu = model("Encoder"), torch.relu
+    assert config.facts.has_kinks and not model("HomeGPT").facts.has_kinks
+
+    def halved(x, inplace=False):
+        """Right forward, and with half its slope."""
+        return relu(x) if x.dtype == torch.float64 else (relu(x) + relu(x).detach()) / 2
+
+    monkeypatch.setattr(
+        torch.nn.TransformerEncoderLayer, "_ff_block", lambda self, x: self.linear2(halved(self.linear1(x)))
+    )
+    found = failures(config, precision="bf16", works=["train"])
+    assert "gradients" in found and "logits" not in found
+
+
 def test_a_model_that_sees_the_future_fails_the_gate():
     assert failures(model("Heads", "peeks=True"), works=["train"]) == {"causality"}
 

@@ -100,6 +100,11 @@ def _slice(
     )
 
 
+def _cat(out: Result, parts: Sequence[TensorValue], axis: int = 0) -> TensorValue:
+    """PyTorch lets an empty tensor of any rank take part."""
+    return ops.concat([out.operand(part) for part in parts if part.shape != [0]], axis)
+
+
 def _select(out: Result, x: TensorValue, axis: int, index: int) -> TensorValue:
     return x[(*[slice(None)] * (axis % x.rank), index)].rebind(out.shape)
 
@@ -207,7 +212,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dims): _reshape,
     aten.expand.default: lambda out, x, shape, **_: x if x.shape == out.shape else ops.broadcast_to(x, out.shape),
     aten.permute.default: lambda out, x, order: ops.permute(x, [axis % x.rank for axis in order]),
-    aten.cat.default: lambda out, parts, axis=0: ops.concat([out.operand(part) for part in parts], axis),
+    aten.cat.default: _cat,
     aten.split_with_sizes.default: lambda out, x, sizes, axis=0: ops.split(x, sizes, axis),
     aten.slice.Tensor: _slice,
     aten.select.int: _select,

@@ -40,7 +40,7 @@ def step_seed(seed: int, updates: int) -> int:
 
 
 class RecomputingDecoder:
-    """With no cache, each token runs the whole sequence again. It is padded to a few lengths, so that few are compiled."""
+    """Each token runs the whole sequence again, padded to one of a few lengths so that few are compiled."""
 
     def __init__(self, logits: Callable[[Tensor], Tensor], context: int, batch: int, device: torch.device) -> None:
         self.logits, self.length = logits, 0

@@ -76,7 +76,10 @@ def run_gate(
         device.release()
         sides.append(measure(observe(side, trial), reference, device))
     device.release()
-    checks = judge(sides[1], sides[0], backend.precision if work == "train" else yardstick, backend.quantized)
+    has_kinks = isinstance(config, OwnConfig) and config.facts.has_kinks
+    checks = judge(
+        sides[1], sides[0], backend.precision if work == "train" else yardstick, backend.quantized, has_kinks
+    )
     return GateResult(work, "quick" if quick else "full", config.layers, length, checks)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tenfold.backends.device import Device
+from tenfold.backends.update import MOMENTS
 from tenfold.experiments.gate.reference import Reference
 from tenfold.experiments.gate.trial import Observation
 
@@ -25,6 +26,7 @@ BARS["tf32"] = BARS["fp16"]  # its products round to as many bits
 BARS["fp8"] = Bar(32, 1e-2, 0.5)
 QUANTIZED_BAR = Bar(math.inf, 1e-3, 8e-2)  # eager has no such error to compare with, so only bf16's cap holds
 _NEVER_FP8 = ("logits", "loss")  # only training steps run in FP8
+_FROM_GRADIENTS = ("gradients", *MOMENTS, "updates")
 _LOSS_CAP = 1e-2  # a loss averages many errors, and on random weights even a broken model's is not far off
 _UPDATE_CAP = 5e-3  # an update is a small difference of fp32 weights, so their rounding looms large in it
 _ZERO = 1e-9  # of the check's RMS: what is left of an exact zero in fp64
@@ -71,9 +73,13 @@ def measure(observations: Iterable[Observation], reference: Reference, device: D
     return deviations
 
 
-def judge(candidate: Deviations, eager: Deviations, precision: str, quantized: bool = False) -> list[Check]:
+def judge(
+    candidate: Deviations, eager: Deviations, precision: str, quantized: bool = False, has_kinks: bool = False
+) -> list[Check]:
     bar = QUANTIZED_BAR if quantized else BARS[precision]
     bars = dict.fromkeys(_NEVER_FP8, BARS["bf16"]) if precision == "fp8" else {}
+    if has_kinks:  # an error of e flips a share e of ReLU's slopes outright, which is an error of its root
+        bars |= dict.fromkeys(_FROM_GRADIENTS, Bar(bar.multiple, max(bar.floor, 1e-3), math.sqrt(bar.cap)))
     return [_judge_check(name, candidate[name], eager[name], bars.get(name, bar)) for name in eager]
 
 

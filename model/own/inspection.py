@@ -20,6 +20,7 @@ _CONTEXT_NAMES = (
     *("max_seq_len", "max_seq_length", "max_len", "max_length", "seq_len"),
 )
 _HEAD_NAMES = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
+_KINKED = ("relu", "leaky_relu", "_prelu_kernel", "hardtanh", "threshold")
 _LENGTHS = (3, 5, 7)
 _FORWARD_FIX = "It must take token ids (batch, time) and give logits (batch, time, vocabulary)."
 
@@ -55,6 +56,7 @@ class Facts:
     token_bytes: int  # kept for the backward pass in fp32, at the full context
     is_random: bool  # in training, as with dropout
     written_out: tuple[str, ...]  # the lines where attention's scores are stored
+    has_kinks: bool  # as ReLU has, where a rounding flips a slope
 
 
 def facts_of(recipe: Recipe, context: int | None) -> Facts:
@@ -102,7 +104,7 @@ def _facts(recipe: Recipe, asked: int | None, version: str) -> Facts:
         token_bytes,
         is_random,
     )
-    return Facts(calling, *found, tuple(watcher.written_out))
+    return Facts(calling, *found, tuple(watcher.written_out), watcher.has_kinks)
 
 
 def _tokens(length: int) -> Tensor:
@@ -141,10 +143,12 @@ class _Watcher(TorchDispatchMode):
         super().__init__()
         self.path, self.length = recipe.path, length
         self.written_out: dict[str, None] = {}
+        self.has_kinks = False
 
     def __torch_dispatch__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
         if function is torch.ops.aten._softmax.default and given[0].shape[-2:] == (self.length, self.length):
             self.written_out[place_in(self.path, traceback.extract_stack())] = None
+        self.has_kinks |= function.overloadpacket.__name__.rstrip("_") in _KINKED
         return function(*given, **named or {})
 
 

@@ -113,7 +113,7 @@ def _arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
         }
     except (SyntaxError, ValueError, AssertionError):
         raise UserError(
-            f'own.arguments={text} cannot be read. Give plain values, as in "own.arguments=vocab_size=30000, layers=20", '
+            f'own.arguments={text} cannot be read. Give plain values, as in "own.arguments=width=512, layers=20", '
             "or write a function that makes the model."
         ) from None
 

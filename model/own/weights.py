@@ -31,6 +31,7 @@ def matched_weights(config: OwnConfig, stored: Mapping[str, Tensor], origin: str
             )
             require(
                 same,
-                f"{key} in {origin} does not train, and is not what your model makes. Make it an nn.Parameter, or check own.arguments.",
+                f"{key} in {origin} does not train, and is not what your model makes. "
+                "Make it an nn.Parameter, or check own.arguments.",
             )
     return weights
