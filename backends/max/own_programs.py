@@ -81,7 +81,7 @@ def own_programs(config: OwnConfig, precision: str) -> list[Program]:
         model.inner.config.use_cache = True  # without it, transformers makes its mask from each row's values
     names, dropout = list(config.facts.shapes), _Dropout()
     weights = [Input(tuple(shape)) for shape in config.facts.shapes.values()]
-    sizes = Sizes([*(size for item in weights for size in item.shape), config.context])
+    sizes = Sizes([*(size for shape in config.facts.shapes.values() for size in shape), config.context])
     tokens, count = Input(("rows", config.context), torch.int64), len(names)
 
     def logits(*given: Tensor) -> list[Tensor]:
@@ -97,7 +97,7 @@ def own_programs(config: OwnConfig, precision: str) -> list[Program]:
         return [loss.detach().reshape(1), *(total + gradient for total, gradient in zip(sums, gradients, strict=True))]
 
     table = decompositions() | {
-        aten._safe_softmax.default: lambda x, axis, dtype=None: torch.softmax(x, axis, dtype),
+        aten._safe_softmax.default: torch.softmax,
         aten.native_dropout.default: dropout.forward,
         aten.native_dropout_backward.default: dropout.backward,
     }

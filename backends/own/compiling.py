@@ -70,7 +70,8 @@ def survey(config: ModelConfig) -> Survey:
 def _survey(config: ModelConfig, version: str) -> Survey:
     model: Any = build_model(config, initial_weights(config, 0))
     path = source_file(config)
-    breaks, fusable = {}, 0
+    breaks: dict[tuple[str, str], None] = {}
+    fusable = 0
 
     def backend(module: Any, inputs: list[Any]) -> Any:
         nonlocal fusable

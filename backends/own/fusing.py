@@ -16,9 +16,8 @@ _SCALINGS = ("mul", "imul", "truediv", "itruediv", "div")
 
 
 def _name(node: Any) -> str:
-    return (
-        getattr(node.target, "__name__", node.target) if isinstance(node, Node) and node.op.startswith("call_") else ""
-    )
+    is_call = isinstance(node, Node) and node.op.startswith("call_")
+    return str(getattr(node.target, "__name__", node.target)) if is_call else ""
 
 
 def _argument(node: Node, index: int, name: str, default: Any = None) -> Any:
@@ -43,8 +42,8 @@ def _fused(
             query = query * factor if multiplies else query / factor
         else:
             scale = scale * factor if multiplies else scale / factor
-    heads = [tensor if tensor.ndim > 3 else tensor[:, None] for tensor in (query, transposed_key.mT, value)]
-    output = F.scaled_dot_product_attention(*heads, dropout_p=dropout, is_causal=True, scale=scale)  # type: ignore[misc]
+    q, k, v = (tensor if tensor.ndim > 3 else tensor[:, None] for tensor in (query, transposed_key.mT, value))
+    output = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, scale=scale)
     return output if value.ndim > 3 else output[:, 0]
 
 

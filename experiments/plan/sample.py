@@ -35,7 +35,8 @@ def _timed(work: Callable[[], object]) -> float:
 
 
 def take_sample(cell: Cell, job: Job) -> Sample:
-    backend, data, seconds = cell.backend, job.data, []
+    backend, data = cell.backend, job.data
+    seconds: list[float] = []
     require_room_for_state(backend, job.model)
     cell.gate(job.model, "train")
     backend.device.reset_peak()
