@@ -40,3 +40,10 @@ def test_a_checkpoint_still_has_the_loss_that_it_was_saved_with(stored, cli, che
 def test_runs_resume(stored, cli):
     assert cli("stage=pretrain", *MODEL, "train.tokens_per_step=128", "train.steps=5", *HERE).record.first_step == 5
     assert cli("stage=sft", "train.steps=3", *HERE).record.first_step == 3
+
+
+def test_a_checkpoint_of_a_users_model_still_has_its_loss(stored, cli):
+    folder = ROOT / "tests/stored/own-model"
+    own = [f"own.file={folder / 'bigram.py'}", "own.context=64", f"checkpoint={folder / 'step-0000003'}"]
+    saved = json.loads((folder / "step-0000003/state.json").read_text())["validation_loss"]
+    assert cli("stage=evaluate", *own, *HERE).record.metrics["validation_loss"] == pytest.approx(saved, rel=1e-5)

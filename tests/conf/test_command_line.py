@@ -72,7 +72,7 @@ def test_a_users_own_yaml_file(tmp_path):
         ("train.step=3", "no key train.step. Did you mean train.steps?"),
         ("+train.stepz=3", "Did you mean train.steps?"),
         ("steps=3", "Did you mean train.steps?"),
-        ("backend=eagre", "Choose from: compile, eager, max, naive, onnx, triton"),
+        ("backend=eagre", "Choose from: auto, compile, eager, max, naive, onnx, triton"),
         ("backend=naive backend.capture=false", "backend=naive has no key backend.capture"),
         ("model=7b", "Choose from: 124m, 14m, 314m, tiny"),
         ("train.steps=many", "train.steps=many is not valid. It must be a whole number"),
@@ -125,7 +125,7 @@ def test_the_manual_explains_every_key():
 
 def test_an_experiment_has_cells_for_each_kind_of_device_and_the_command_line_has_the_last_word():
     on_gpu, on_cpu = (cells("experiment=ladder", f"device={device}", "train.steps=7") for device in ("cuda", "cpu"))
-    assert [cell.rung for cell in on_gpu][:3] == ["1 plain PyTorch", "2 TF32", "3 bf16"]
+    assert [cell.rung for cell in on_gpu if cell.rung][:3] == ["1 plain PyTorch", "2 TF32", "3 bf16"]
     assert {(cell.model.name, cell.train.steps, cell.experiment) for cell in on_gpu} == {("314m", 7, "ladder")}
     assert {cell.model.name for cell in on_cpu} == {"14m"}
     assert {cell.model.name for cell in cells("experiment=verdict", "model=124m")} == {"124m"}

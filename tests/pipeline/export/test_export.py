@@ -153,6 +153,16 @@ def test_todays_runner_opens_every_released_export(folder, exported, standalone,
     assert standalone(old, "Why?") == cli("stage=infer", source, "infer.prompt=Why?", "device=cpu").out
 
 
+def test_todays_runner_opens_the_released_export_of_a_users_model(exported, standalone, cli, tmp_path):
+    folder = ROOT / "tests/stored/own-model"
+    old = shutil.copytree(folder / "export", tmp_path / "old")
+    for script in ("generate.py", "engine.py"):
+        shutil.copy(exported / script, old)
+    own = [f"own.file={folder / 'bigram.py'}", "own.context=64", f"checkpoint={folder / 'step-0000003'}"]
+    greedy = cli("stage=infer", *own, "infer.prompt=Why?", "infer.temperature=0", "device=cpu").out
+    assert standalone(old, "--temperature", "0", "Why?") == greedy
+
+
 def test_real_gpt2_writes_the_same_50_tokens_as_in_transformers(cli, standalone):
     transformers, folder = pytest.importorskip("transformers"), gpt2_folder()
     prompt = "Alan Turing was a British mathematician who"
