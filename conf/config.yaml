@@ -16,7 +16,8 @@ seed: 0
 workdir: runs # all that one model's stages hand to each other
 results_dir: results
 run: null # a training run's name
-checkpoint: null # latest, best or a path
+checkpoint: null # latest, best, a path, or OWNER/NAME on the Hugging Face hub
+imported_context: null # how much of a Hugging Face model's context to use
 comparison: null # a name shared by records that were measured side by side
 variant: null # a label for the record
 rung: null # its place and name in a ladder, as "3 bf16"

@@ -82,7 +82,7 @@ class Cell:
         if isinstance(model, OwnConfig) and path.is_file() and not path.with_name(STATE).exists():
             checkpoint: Checkpoint = OwnWeights.of(path, model, tokenizer)
         else:
-            checkpoint = find_checkpoint(self.workdir, asked, stages, run)
+            checkpoint = find_checkpoint(self.workdir, asked, stages, run, self.settings.imported_context)
         announce(checkpoint, model, tokenizer)
         return checkpoint
 

@@ -116,6 +116,7 @@ class Settings:
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
     own: OwnSettings = field(default_factory=OwnSettings)
+    imported_context: int | None = None  # how much of a Hugging Face model's context to use
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, STAGES)

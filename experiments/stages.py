@@ -2,26 +2,24 @@
 
 import io
 import math
-import shlex
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 
 from tenfold.backends.device import open_device
 from tenfold.backends.interface import Precompiler, count_targets
 from tenfold.console import progress_bar, say
 from tenfold.errors import UnsupportedError, require
 from tenfold.experiments.cell import RAW_SAMPLES, Cell
+from tenfold.experiments.exporting import run_export
 from tenfold.experiments.kernels import chosen_cases, run_kernels
 from tenfold.experiments.ops import run_ops
 from tenfold.experiments.plan import run_plan
 from tenfold.experiments.profile import run_profile
 from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
-from tenfold.pipeline import export, infer, prepare, sft
+from tenfold.pipeline import infer, prepare, sft
 from tenfold.pipeline.checkpoint import Checkpoint
 from tenfold.pipeline.evaluate import validation_set
 from tenfold.pipeline.held_tokens import hold
@@ -186,31 +184,6 @@ def run_infer(cell: Cell) -> None:
     }
     if record.tokens_per_s:
         say(f"{record.metrics['new_tokens']:,} tokens, at {record.tokens_per_s:,.0f} tokens/s.")
-
-
-def run_export(cell: Cell) -> None:
-    settings, record, started = cell.settings, cell.record, time.perf_counter()
-    weight_format = settings.export.weight_format(settings.precision)
-    record.backend, record.variant = "onnx", settings.variant or ("int8" if weight_format == "int8" else "")
-    record.precision = "fp16" if weight_format == "fp16" else "fp32"
-    record.device, record.provider = open_device("cpu").name, "ONNX Runtime, CPUExecutionProvider"
-    checkpoint = cell.checkpoint(("pretrain", "sft"), settings.run)
-    cell.note_model(checkpoint.model)
-    default = cell.placement.folder or cell.workdir / "export" / weight_format
-    folder = Path(settings.export.dir).expanduser() if settings.export.dir else default
-    validation = partial(validation_set, checkpoint, settings.data, settings.sft, cell.workdir, steps=1)
-    report = export.export(checkpoint, folder, weight_format, settings.export, settings.infer, validation)
-    record.gate, record.gate_scope = "pass", "export"
-    record.metrics = {
-        "folder": str(folder),
-        "seconds": time.perf_counter() - started,
-        "bytes": sum(path.stat().st_size for path in folder.iterdir()),
-        "differences": [asdict(difference) for difference in report.differences],
-    }
-    if loss := report.loss:
-        record.metrics |= {"data": loss.data, "targets": loss.targets, "pytorch_loss": loss.pytorch}
-        record.metrics |= {"validation_loss": loss.exported, "loss_change": loss.change}
-    say(f"{report.text()}\nExported to {folder}. Try it with: python {shlex.quote(str(folder / 'generate.py'))}")
 
 
 def run_doctor(cell: Cell) -> None:

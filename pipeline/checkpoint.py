@@ -1,6 +1,6 @@
 """The stored form of a model in training: a folder of safetensors and JSON that any backend loads."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,11 @@ from safetensors.torch import save_file
 
 from tenfold import storage
 from tenfold.backends.interface import TrainState
+from tenfold.console import say
 from tenfold.errors import UserError, require
 from tenfold.model.config import ModelConfig
-from tenfold.model.huggingface import load_gpt2, read_gpt2_config
+from tenfold.model.huggingface import read_config, read_weights
+from tenfold.model.huggingface.files import CONFIG, weight_files
 from tenfold.model.own.config import OwnConfig
 from tenfold.model.own.weights import matched_weights
 from tenfold.model.weights import Weights, check_weights, read_tensors
@@ -20,6 +22,8 @@ from tenfold.pipeline.tokenizer import FILE_NAME, Tokenizer
 
 FORMAT_VERSION = 1
 STATE, MODEL, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
+EXPORTED, EXPORTED_VERSION = "tenfold.json", 1  # our own part of a Hugging Face folder that we wrote
+DEFAULT_IMPORTED_CONTEXT = 2048  # training uses the whole context, and some published ones have 131,072 tokens
 
 
 @dataclass(frozen=True)
@@ -88,10 +92,10 @@ class Checkpoint:
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        """Ours, or a Hugging Face GPT-2 folder."""
-        if not (folder / STATE).exists() and (folder / "config.json").exists():
-            return cls(folder, Lineage("imported", read_gpt2_config(folder), 0, "", ""), Progress())
+    def open(cls, folder: Path, imported_context: int | None = None) -> "Checkpoint":
+        """Ours, or a Hugging Face folder."""
+        if not (folder / STATE).exists() and (folder / CONFIG).exists():
+            return cls(folder, _imported_lineage(folder, imported_context), Progress())
         require(
             not (folder / "export.json").exists(),
             f"{folder} is an export, not a checkpoint. Run its generate.py, or give the checkpoint that it came from.",
@@ -123,7 +127,7 @@ class Checkpoint:
 
     @property
     def fingerprint(self) -> str:
-        return self.checksums.get(MODEL) or storage.checksum(self.folder / MODEL)
+        return self.checksums.get(MODEL) or "".join(map(storage.checksum, weight_files(self.folder)))
 
     @property
     def tokenizer_source(self) -> Path:
@@ -140,7 +144,7 @@ class Checkpoint:
 
     def weights(self) -> Weights:
         if self.lineage.stage == "imported":
-            return load_gpt2(self.folder)[1]
+            return read_weights(self.folder, self.model)
         weights = self._tensors(MODEL)
         check_weights(self.model, weights)
         return weights
@@ -195,6 +199,25 @@ class OwnWeights(Checkpoint):
         weights = matched_weights(self.model, read_tensors(self.folder), str(self.folder))
         check_weights(self.model, weights)
         return weights
+
+
+def _imported_lineage(folder: Path, context: int | None) -> Lineage:
+    model, template = read_config(folder), None
+    if context is None and model.positions == "rotary" and model.context > DEFAULT_IMPORTED_CONTEXT:
+        context = DEFAULT_IMPORTED_CONTEXT
+        say(f"Using {context:,} of the model's {model.context:,} positions. imported_context sets another number.")
+    require(
+        context is None or 8 <= context <= model.context,
+        f"imported_context={context} is out of range. This model takes 8 to {model.context}.",
+    )
+    if (folder / EXPORTED).exists():
+        fix = "Export the model again."
+        stored = storage.read_versioned(folder / EXPORTED, "transformers", EXPORTED_VERSION, fix=fix)
+        try:
+            template = stored["template"] and Template(**stored["template"])
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{folder / EXPORTED} is damaged ({error!r}). {fix}") from None
+    return Lineage("imported", replace(model, context=context or model.context), 0, "", "", template=template)
 
 
 def _fix(folder: Path) -> str:

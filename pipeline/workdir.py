@@ -11,6 +11,7 @@ from tenfold.errors import UserError, require
 from tenfold.model.config import ModelConfig
 from tenfold.model.own.config import OwnConfig
 from tenfold.model.own.source import named_file
+from tenfold.pipeline import hub
 from tenfold.pipeline.checkpoint import Checkpoint, Lineage
 from tenfold.pipeline.tokenizer import Tokenizer
 
@@ -81,13 +82,18 @@ def run_folder(workdir: Path, stage: str, run: str | None) -> RunFolder:
     return RunFolder(workdir / stage / name)
 
 
-def find_checkpoint(workdir: Path, asked: str | None, stages: Sequence[str], run: str | None = None) -> Checkpoint:
-    """`asked` is a path, `best`, or `latest`: the most recently saved in any run of these stages."""
+def find_checkpoint(
+    workdir: Path, asked: str | None, stages: Sequence[str], run: str | None = None, imported_context: int | None = None
+) -> Checkpoint:
+    """`asked` is a path, a name on the hub, `best`, or `latest`: the most recently saved in any run of these stages."""
     if asked not in (None, "latest", "best"):
-        path = Path(str(asked)).expanduser()
-        require(path.exists(), f"checkpoint={asked} does not exist. Give latest, best, or a checkpoint's folder.")
+        path = hub.download(str(asked)) if hub.is_hub_name(str(asked)) else Path(str(asked)).expanduser()
+        require(
+            path.exists(),
+            f"checkpoint={asked} does not exist. Give latest, best, a checkpoint's folder, or OWNER/NAME on the hub.",
+        )
         path = path if path.is_dir() else path.parent
-        return RunFolder(path).latest() or Checkpoint.open(path)
+        return RunFolder(path).latest() or Checkpoint.open(path, imported_context)
     runs = [RunFolder(path) for stage in stages for path in sorted((workdir / stage).glob("*/"))]
     newest = [folder.latest() for folder in runs if run in (None, folder.path.name)]
     latest = max(filter(None, newest), key=lambda checkpoint: checkpoint.progress.saved_at, default=None)

@@ -47,3 +47,9 @@ def test_a_checkpoint_of_a_users_model_still_has_its_loss(stored, cli):
     own = [f"own.file={folder / 'bigram.py'}", "own.context=64", f"checkpoint={folder / 'step-0000003'}"]
     saved = json.loads((folder / "step-0000003/state.json").read_text())["validation_loss"]
     assert cli("stage=evaluate", *own, *HERE).record.metrics["validation_loss"] == pytest.approx(saved, rel=1e-5)
+
+
+def test_a_folder_for_transformers_answers_as_the_checkpoint_that_it_came_from(stored, cli):
+    sources = (ROOT / "tests/stored/transformers", "workdir/sft/default")
+    exported, original = (cli("stage=infer", f"checkpoint={path}", "infer.prompt=Why?", *HERE).out for path in sources)
+    assert exported == original != "\n"

@@ -24,8 +24,14 @@ class ExportConfig:
     dir: str | None = None  # unset: workdir/export/<weights>
     weights: str | None = None  # fp32, fp16 or int8; unset: `precision`, or else fp32
     max_loss_change: float = 0.01  # as a share of PyTorch's validation loss
+    format: str = "onnx"  # or huggingface
 
     def __post_init__(self) -> None:
+        require_choice("export.format", self.format, ("onnx", "huggingface"))
+        require(
+            self.format == "onnx" or self.weights in (None, "fp32"),
+            f"export.format=huggingface writes fp32. Leave export.weights={self.weights} out, or export to ONNX.",
+        )
         require_choice("export.weights", self.weights or "fp32", ("fp32", "fp16", "int8"))
         require_positive("export.", self, "max_loss_change")
 
@@ -48,10 +54,6 @@ def export(
     from tenfold.backends.onnx.graph import write_graph
     from tenfold.backends.onnx.runner import GraphRunner
 
-    require(
-        folder.resolve() not in (Path.cwd(), *Path.cwd().parents),
-        f"export.dir={folder} holds the current folder, and an export is replaced whole. Name a folder inside it.",
-    )
     with replacing(folder) as draft:
         tokenizer, weights = checkpoint.tokenizer(), checkpoint.weights()
         text = None if weight_format == "fp32" else validation()

@@ -5,6 +5,7 @@ import re
 from tenfold.model.weights import parameter_count
 from tenfold.pipeline.checkpoint import Checkpoint
 from tenfold.pipeline.export.checks import Report
+from tenfold.pipeline.qa.template import Template
 
 
 def _literal(text: str) -> str:
@@ -12,19 +13,39 @@ def _literal(text: str) -> str:
     return re.sub(r"[^\w ,.-]|_", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
 
 
-def model_card(checkpoint: Checkpoint, weight_format: str, answers: bool, report: Report) -> str:
+def _opening(checkpoint: Checkpoint, target: str, weight_format: str, answers: bool) -> str:
     model, lineage = checkpoint.model, checkpoint.lineage
     trained = f"for {checkpoint.progress.step:,} steps on {_literal(lineage.data_name)}"
     origin = {"pretrain": f"Pretrained {trained}.", "sft": f"Fine-tuned {trained}."}
-    rows = "\n".join(f"| {d.prompt_length:,} | {d.rms:.1e} | {d.largest:.1e} |" for d in report.differences)
-    loss = f"\n{report.loss.text(_literal(report.loss.data))}\n" if report.loss else ""
     return f"""# {_literal(model.name)}
 
-A language model that {"answers questions" if answers else "continues text"}, exported to ONNX by tenfold. It has \
+A language model that {"answers questions" if answers else "continues text"}, exported to {target} by tenfold. It has \
 {parameter_count(model):,} parameters, {weight_format} weights, and a context of \
 {model.context:,} tokens. {origin.get(lineage.stage, "Its weights were imported.")}
 
-What it writes may be false, and may repeat the text that it was trained on.
+What it writes may be false, and may repeat the text that it was trained on."""
+
+
+def transformers_card(checkpoint: Checkpoint, template: Template | None, report: Report) -> str:
+    prompt, (found,) = template.prompt("Your question?") if template else "Once upon a time", report.differences
+    return f"""{_opening(checkpoint, "transformers", "fp32", template is not None)}
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model, tokenizer = AutoModelForCausalLM.from_pretrained("."), AutoTokenizer.from_pretrained(".")
+print(tokenizer.decode(model.generate(**tokenizer({prompt!r}, return_tensors="pt"))[0]))
+```
+
+Over {found.prompt_length:,} tokens, its logits in transformers differ from the checkpoint's by {found.rms:.1e} of \
+their standard deviation (RMS).
+"""
+
+
+def model_card(checkpoint: Checkpoint, weight_format: str, answers: bool, report: Report) -> str:
+    rows = "\n".join(f"| {d.prompt_length:,} | {d.rms:.1e} | {d.largest:.1e} |" for d in report.differences)
+    loss = f"\n{report.loss.text(_literal(report.loss.data))}\n" if report.loss else ""
+    return f"""{_opening(checkpoint, "ONNX", weight_format, answers)}
 
 ## Run it
 

@@ -76,7 +76,7 @@ def check_export(
     if weight_format == "fp16":
         _refuse_fp16_overflow(model)
     pytorch = TorchEvaluator(model, open_device("cpu"), "fp32")
-    differences = _differences(decoder, pytorch, _probe_tokens(checkpoint))
+    differences = _differences(decoder, pytorch, probe_tokens(checkpoint))
     advice = "Try another checkpoint" if weight_format == "fp32" else "Use export.weights=fp32"
     # Pooled, because rounding varies from token to token, while a fault at any one length is far above every limit.
     rms, limit = math.sqrt(sum(found.rms**2 for found in differences) / len(differences)), LIMITS[weight_format]
@@ -97,11 +97,17 @@ def check_export(
     return Report(differences, loss)
 
 
-def _probe_tokens(checkpoint: Checkpoint) -> Tensor:
+def probe_tokens(checkpoint: Checkpoint) -> Tensor:
     """(1, context). Any text will do, and real text gives activations of a realistic size."""
     context, text = checkpoint.model.context, sample.QA.read_text(encoding="utf-8")
     tokens = checkpoint.tokenizer().encode(text)
     return torch.tensor([(tokens * math.ceil(context / len(tokens)))[:context]])
+
+
+def difference(prompt_length: int, exported: Tensor, expected: Tensor) -> Difference:
+    ours, theirs = (side - side.mean(dim=-1, keepdim=True) for side in (exported, expected))
+    rms = (ours - theirs).square().mean().sqrt() / theirs.std().clamp(min=1e-30)
+    return Difference(prompt_length, float(rms), float((ours - theirs).abs().max()))
 
 
 def _differences(decoder: Decoder, pytorch: Evaluator, tokens: Tensor) -> list[Difference]:
@@ -110,12 +116,7 @@ def _differences(decoder: Decoder, pytorch: Evaluator, tokens: Tensor) -> list[D
     for length in sorted({min(length, longest) for length in (1, 2, 31, 129, longest)}):
         logits = [decoder.prefill(tokens[:, :length])]
         logits += [decoder.decode(token) for token in tokens.T[length : length + _DECODED_TOKENS]]
-        ours, theirs = (
-            side - side.mean(dim=-1, keepdim=True)
-            for side in (torch.cat(logits), expected[length - 1 : length + _DECODED_TOKENS])
-        )
-        rms = (ours - theirs).square().mean().sqrt() / theirs.std().clamp(min=1e-30)
-        differences.append(Difference(length, float(rms), float((ours - theirs).abs().max())))
+        differences.append(difference(length, torch.cat(logits), expected[length - 1 : length + _DECODED_TOKENS]))
     return differences
 
 

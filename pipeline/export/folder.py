@@ -12,13 +12,20 @@ SETTINGS_FILE = "export.json"
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder to fill. Files that the user added to the old one, such as a licence, move over."""
+def replacing(folder: Path, marker: str = SETTINGS_FILE) -> Iterator[Path]:
+    """Yield an empty folder to fill. Files that the user added to the old one, such as a licence, move over.
+
+    `marker` is the file by which an earlier export of the same kind is known.
+    """
+    require(
+        folder.resolve() not in (Path.cwd(), *Path.cwd().parents),
+        f"export.dir={folder} holds the current folder, and an export is replaced whole. Name a folder inside it.",
+    )
     folder = folder.resolve()
     staging = folder.with_name(f".{folder.name}.staging")
     require(
-        not folder.exists() or (folder.is_dir() and ((folder / SETTINGS_FILE).is_file() or not any(folder.iterdir()))),
-        f"{folder} exists and is not an export. Set export.dir to a new or empty folder.",
+        not folder.exists() or (folder.is_dir() and ((folder / marker).is_file() or not any(folder.iterdir()))),
+        f"{folder} exists and is not an export of this kind. Set export.dir to a new or empty folder.",
     )
     draft, previous = staging / "draft", staging / "previous"
     with storage.locked(staging, busy_fix="Wait for it, or set another export.dir."):

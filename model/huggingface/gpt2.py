@@ -1,15 +1,17 @@
-"""Hugging Face GPT-2 folders, read as our config and weights."""
+"""Hugging Face GPT-2 folders, to and from our config and weights."""
 
-import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tenfold.errors import UserError, require
+from tenfold.errors import require
 from tenfold.model.config import ModelConfig
-from tenfold.model.weights import Weights, check_weights, read_tensors
+from tenfold.model.huggingface.files import CONFIG, read_all_tensors, reading, require_supported
+from tenfold.model.weights import Weights, check_weights, parameter_shapes
 
 _OUR_NAMES = {
     "wte": "embedding",
@@ -25,7 +27,7 @@ _OUR_NAMES = {
 }
 _KEY = re.compile(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.*?)(\.\w+)?")
 _SUPPORTED: dict[str, tuple[object, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "relu2"),
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
@@ -34,10 +36,8 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
 
 def load_gpt2(folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:
     config = read_gpt2_config(folder)
-    path = folder / "model.safetensors"
-    require(path.is_file(), f"{folder} has no model.safetensors. Pickled weights are never read: save as safetensors.")
     weights = {}
-    for key, tensor in read_tensors(path).items():
+    for key, tensor in read_all_tensors(folder).items():
         match = _KEY.fullmatch(key)
         assert match is not None
         layer, module, leaf = match.groups("")
@@ -53,7 +53,8 @@ def load_gpt2(folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:
 def as_gpt2(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config and tensors of transformers' GPT-2 class, for a model with GPT-2's blocks."""
     their_names, tensors = {ours: theirs for theirs, ours in _OUR_NAMES.items()}, {}
-    for name, tensor in weights.items():
+    for name, shape in parameter_shapes(replace(config, bias=True)).items():
+        tensor = weights[name] if name in weights else torch.zeros(shape)  # their class always has biases
         match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.*)(\.\w+)", name)
         assert match is not None
         layer, module, leaf = match.groups("")
@@ -65,6 +66,7 @@ def as_gpt2(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict
         "n_head": config.heads,
         "n_positions": config.context,
         "n_inner": config.hidden_width,
+        "activation_function": "relu2" if config.mlp == "relu2" else "gelu_new",
         "vocab_size": config.vocab_size,
         "tie_word_embeddings": config.tied_embeddings,
         "layer_norm_epsilon": config.norm_eps,
@@ -73,19 +75,14 @@ def as_gpt2(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict
 
 
 def read_gpt2_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    try:
-        return _our_config(json.loads(path.read_bytes()), path)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is not a whole GPT-2 config ({error!r}). Download the model again.") from None
+    with reading(folder / CONFIG) as theirs:
+        return _our_config(theirs, folder / CONFIG)
 
 
 def _our_config(theirs: dict[str, Any], path: Path) -> ModelConfig:
     kind = theirs.get("model_type")
     require(kind == "gpt2", f"{path} describes a {kind} model. Only GPT-2 folders can be read.")
-    for key, supported in _SUPPORTED.items():
-        value = theirs.get(key, supported[0])
-        require(value in supported, f"{path} sets {key}={value}, which has no equivalent here. Use a standard GPT-2.")
+    require_supported(theirs, _SUPPORTED, path)
     return ModelConfig(
         name="gpt2",
         layers=theirs["n_layer"],
@@ -94,6 +91,7 @@ def _our_config(theirs: dict[str, Any], path: Path) -> ModelConfig:
         context=theirs["n_positions"],
         vocab_size=theirs["vocab_size"],
         mlp_width=theirs.get("n_inner"),
+        mlp="relu2" if theirs.get("activation_function") == "relu2" else "gelu",
         tied_embeddings=theirs.get("tie_word_embeddings", True),
         norm_eps=theirs.get("layer_norm_epsilon", 1e-5),
     )

@@ -1,0 +1,155 @@
+"""Llama and its relatives in transformers, to and from our config and weights."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tenfold.errors import UnsupportedError, require
+from tenfold.model.config import ModelConfig
+from tenfold.model.huggingface.files import require_supported
+from tenfold.model.weights import Weights, parameter_shapes
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where one class differs from Llama. All have rotary positions and RMSNorm."""
+
+    architecture: str
+    gated: bool = True
+    qk_norm: bool = False
+    takes_biases: bool = False  # in all of a block's linear layers
+    norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+
+
+# An export takes the first that fits.
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", takes_biases=True),
+    "mistral": Family("MistralForCausalLM"),
+    "qwen2": Family("Qwen2ForCausalLM"),
+    "qwen3": Family("Qwen3ForCausalLM", qk_norm=True),
+    "arcee": Family("ArceeForCausalLM", gated=False, takes_biases=True),
+    "apertus": Family(
+        "ApertusForCausalLM", gated=False, qk_norm=True, norms=("attention_layernorm", "feedforward_layernorm")
+    ),
+}
+_ACTIVATIONS = {"swiglu": "silu", "gelu": "gelu_pytorch_tanh", "relu2": "relu2"}
+
+
+def _parts(config: ModelConfig, family: Family, name: str) -> dict[str, int]:
+    """Their tensors that are stacked to make one of ours, with the rows of each. 0 stands for all rows."""
+    key_rows = config.key_heads * config.head_dim
+    gate = {"mlp.gate_proj": config.hidden_width} if family.gated else {}
+    modules = {
+        "embedding": {"model.embed_tokens": 0},
+        "final_norm": {"model.norm": 0},
+        "head": {"lm_head": 0},
+        "attention_norm": {family.norms[0]: 0},
+        "attention.qkv": {"self_attn.q_proj": config.width, "self_attn.k_proj": key_rows, "self_attn.v_proj": key_rows},
+        "attention.query_norm": {"self_attn.q_norm": 0},
+        "attention.key_norm": {"self_attn.k_norm": 0},
+        "attention.out": {"self_attn.o_proj": 0},
+        "mlp_norm": {family.norms[1]: 0},
+        "mlp.up": gate | {"mlp.up_proj": config.hidden_width},
+        "mlp.down": {"mlp.down_proj": 0},
+    }
+    match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.*)(\.\w+)", name)
+    assert match is not None
+    layer, module, leaf = match.groups("")
+    return {(f"model.layers.{layer}." if layer else "") + part + leaf: rows for part, rows in modules[module].items()}
+
+
+def our_config(theirs: dict[str, Any], path: Path) -> ModelConfig:
+    kind = theirs["model_type"]
+    family, width, heads = FAMILIES[kind], theirs["hidden_size"], theirs["num_attention_heads"]
+    rope = theirs.get("rope_parameters") or theirs.get("rope_scaling") or {}
+    mlps = {name: mlp for mlp, name in _ACTIVATIONS.items() if (mlp == "swiglu") == family.gated}
+    supported: dict[str, tuple[object, ...]] = {
+        "hidden_act": tuple(mlps),
+        "rope_type": ("default",),
+        "partial_rotary_factor": (1,),
+        "head_dim": (None, width // heads),
+        "use_sliding_window": (False,),
+        "quantization_config": (None,),
+    }
+    require_supported({"rope_type": rope.get("type", "default")} | theirs | rope, supported, path)
+    context = theirs["max_position_embeddings"]
+    window = theirs.get("sliding_window", 4096) if kind == "mistral" else None
+    return ModelConfig(
+        name=kind,
+        layers=theirs["num_hidden_layers"],
+        width=width,
+        heads=heads,
+        context=min(context, window or context),  # within its window, windowed attention is the plain kind
+        vocab_size=theirs["vocab_size"],
+        kv_heads=theirs.get("num_key_value_heads"),
+        mlp_width=theirs["intermediate_size"],
+        positions="rotary",
+        norm="rmsnorm",
+        mlp=mlps[theirs["hidden_act"]],
+        qk_norm=family.qk_norm,
+        bias=kind == "qwen2" or bool(theirs.get("attention_bias") or theirs.get("mlp_bias")),
+        tied_embeddings=theirs.get("tie_word_embeddings", False),
+        norm_eps=theirs["rms_norm_eps"],
+        rotary_base=float(rope.get("rope_theta", theirs.get("rope_theta", 10_000))),
+    )
+
+
+def our_weights(config: ModelConfig, tensors: Weights, folder: Path) -> dict[str, Tensor]:
+    """Where only some of their layers have a bias, the others get zeros."""
+    left, weights = dict(tensors), {}
+    for name, shape in parameter_shapes(config).items():
+        stack = []
+        for part, rows in _parts(config, FAMILIES[config.name], name).items():
+            expected = (rows or shape[0], *shape[1:])
+            tensor = left.pop(part, torch.zeros(expected) if part.endswith(".bias") else None)
+            require(
+                tensor is not None and tensor.shape == expected,
+                f"{folder} has no {part} of the size that its config gives, {expected}. Download the model again.",
+            )
+            assert tensor is not None
+            stack.append(tensor.float())
+        weights[name] = torch.cat(stack)
+    # Older files store the rotary frequencies, and a copy of a tied embedding.
+    unknown = [name for name in left if not name.endswith(("inv_freq", "lm_head.weight"))]
+    require(not unknown, f"{folder} holds {', '.join(unknown[:3])}, which its config has no place for.")
+    return weights
+
+
+def as_llama(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and tensors of the class that fits a model with rotary positions and RMSNorm."""
+    wanted = (config.mlp == "swiglu", config.qk_norm)
+    kind, family = next(pair for pair in FAMILIES.items() if (pair[1].gated, pair[1].qk_norm) == wanted)
+    if config.bias and not family.takes_biases:
+        raise UnsupportedError(
+            "transformers has no equivalent of model.bias=true with model.qk_norm=true. Use export.format=onnx."
+        )
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in weights.items():
+        parts = _parts(config, family, name)
+        pieces = tensor.split([rows or len(tensor) for rows in parts.values()])
+        tensors |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
+    rope = {"rope_type": "default", "rope_theta": config.rotary_base}
+    theirs = {
+        "model_type": kind,
+        "architectures": [family.architecture],
+        "num_hidden_layers": config.layers,
+        "hidden_size": config.width,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.key_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": config.context,
+        "intermediate_size": config.hidden_width,
+        "hidden_act": _ACTIVATIONS[config.mlp],
+        "vocab_size": config.vocab_size,
+        "attention_bias": config.bias,
+        "mlp_bias": config.bias,
+        "tie_word_embeddings": config.tied_embeddings,
+        "rms_norm_eps": config.norm_eps,
+        "rope_parameters": rope,
+        "rope_theta": config.rotary_base,  # where transformers 4 looks
+    }
+    return theirs | ({"rope_scaling": rope} if kind == "apertus" else {}), tensors  # whose default is scaled

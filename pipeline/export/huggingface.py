@@ -1,0 +1,105 @@
+"""A checkpoint as a folder that transformers' AutoModelForCausalLM and AutoTokenizer load."""
+
+import importlib.util
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from tenfold import storage
+from tenfold.console import say
+from tenfold.errors import UnavailableError, UserError
+from tenfold.model.huggingface import as_transformers
+from tenfold.model.huggingface.files import CONFIG, WEIGHTS
+from tenfold.model.weights import Weights, build_model
+from tenfold.pipeline.checkpoint import EXPORTED, EXPORTED_VERSION, Checkpoint
+from tenfold.pipeline.export.card import transformers_card
+from tenfold.pipeline.export.checks import LIMITS, Difference, Report, WrongExportError, difference, probe_tokens
+from tenfold.pipeline.export.folder import replacing
+from tenfold.pipeline.infer import InferConfig
+from tenfold.pipeline.tokenizer import FILE_NAME, Tokenizer
+
+_CHECKED_TOKENS = 512
+_CHECKED_TEXT = "Question: Who won in Köln, 1998?\nAnswer: Nobody."
+
+
+def export_to_transformers(checkpoint: Checkpoint, folder: Path, generation: InferConfig) -> Report:
+    """The folder changes only once transformers has loaded the new one and given the checkpoint's logits."""
+    if importlib.util.find_spec("transformers") is None:
+        raise UnavailableError("This export is checked in transformers. Install it with: pip install transformers")
+    tokenizer, weights = checkpoint.tokenizer(), checkpoint.weights()
+    config, tensors = as_transformers(checkpoint.model, weights)
+    template = checkpoint.lineage.template if generation.template else None
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_id)
+    with replacing(folder, EXPORTED) as draft:
+        try:
+            save_file(tensors, draft / WEIGHTS, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise UserError(f"{folder} could not be written ({error}). Free some disk space.") from None
+        del tensors
+        # With a padding id, the Llama classes would never train that token's embedding.
+        _write_json(draft / CONFIG, config | ends | {"pad_token_id": None})
+        shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors writes for its owner alone
+        settings = _generation(checkpoint, tokenizer, generation, answering=template is not None)
+        _write_json(draft / "generation_config.json", settings | ends | {"pad_token_id": tokenizer.end_id})
+        _write_tokenizer(tokenizer, checkpoint.model.context, draft)
+        say("Checking it in transformers.")
+        report = Report([_check(draft, checkpoint, weights, tokenizer)], None)
+        source = {"stage": checkpoint.lineage.stage, "step": checkpoint.progress.step}
+        content = {"source": source, "template": template and asdict(template), "check": asdict(report)}
+        storage.write_versioned(draft / EXPORTED, "transformers", EXPORTED_VERSION, content)
+        storage.write_text(draft / "README.md", transformers_card(checkpoint, template, report))
+    return report
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    storage.write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def _generation(checkpoint: Checkpoint, tokenizer: Tokenizer, config: InferConfig, answering: bool) -> dict[str, Any]:
+    sampling = config.sampling(answering=answering)
+    settings: dict[str, Any] = {"max_new_tokens": config.max_new_tokens, "do_sample": sampling.temperature > 0}
+    if settings["do_sample"]:
+        settings |= {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+    spare_logits = list(range(tokenizer.size, checkpoint.model.vocab_size))
+    return settings | ({"suppress_tokens": spare_logits} if spare_logits else {})
+
+
+def _write_tokenizer(tokenizer: Tokenizer, context: int, draft: Path) -> None:
+    definition = json.loads(tokenizer.definition)
+    if tokenizers.Tokenizer.from_str(tokenizer.definition).encode("").ids:
+        definition["post_processor"] = None  # it adds a start token, which training here never saw
+    storage.write_text(draft / FILE_NAME, json.dumps(definition, ensure_ascii=False))
+    special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), tokenizer.decode([tokenizer.end_id]))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    _write_json(draft / "tokenizer_config.json", settings | special)
+
+
+@torch.no_grad()
+def _check(draft: Path, checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer) -> Difference:
+    import transformers
+
+    advice = f"in transformers {transformers.__version__}. Nothing was replaced. Try: pip install -U transformers"
+    try:
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(draft).eval()
+        their_tokens = transformers.AutoTokenizer.from_pretrained(draft)(_CHECKED_TEXT, verbose=False).input_ids
+    except (ValueError, KeyError) as error:
+        raise UnavailableError(f"The export cannot be loaded ({type(error).__name__}) {advice}") from None
+    if their_tokens != tokenizer.encode(_CHECKED_TEXT):
+        raise WrongExportError(f"The exported tokenizer gives other tokens {advice}")
+    tokens = probe_tokens(checkpoint)[:, :_CHECKED_TOKENS]
+    found = difference(tokens.size(1), theirs(tokens).logits[0], build_model(checkpoint.model, weights)(tokens)[0])
+    if not found.rms <= LIMITS["fp32"]:
+        raise WrongExportError(f"The export's logits differ from the checkpoint's by {found.rms:.1e} {advice}")
+    return found

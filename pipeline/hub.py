@@ -1,0 +1,34 @@
+"""A model on the Hugging Face hub, by its name."""
+
+import re
+from pathlib import Path
+
+from tenfold.console import say
+from tenfold.errors import UserError
+from tenfold.model.huggingface import read_config
+from tenfold.model.huggingface.files import CONFIG, INDEX, WEIGHTS
+from tenfold.pipeline.checkpoint import EXPORTED
+from tenfold.pipeline.tokenizer import FILE_NAME
+
+
+def is_hub_name(asked: str) -> bool:
+    """OWNER/NAME, unless OWNER is a folder here: a mistyped path should not be sent anywhere."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", asked)) and not Path(asked).parent.exists()
+
+
+def download(name: str) -> Path:
+    """The model's folder in the hub's own cache, which also serves when there is no network."""
+    import huggingface_hub
+
+    def fetch(*files: str) -> Path:
+        try:
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
+        except Exception as error:  # its errors share no base, and change with its HTTP library
+            raise UserError(
+                f"checkpoint={name} does not exist here, and the Hugging Face hub did not give it "
+                f"({type(error).__name__}). Check the name and the network; a gated model needs `hf auth login`."
+            ) from None
+
+    say(f"Looking for {name} on the Hugging Face hub.")
+    read_config(fetch(CONFIG))  # refuse a model before its weights are downloaded
+    return fetch(CONFIG, FILE_NAME, WEIGHTS, INDEX, "model-*.safetensors", EXPORTED)
