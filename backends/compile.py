@@ -29,7 +29,7 @@ from tenfold.model.transformer import Transformer
 from tenfold.model.weights import Weights
 
 # Every model and shape in a process counts against one function's limit, and Dynamo's default is 8.
-_RECOMPILE_LIMIT = 256
+RECOMPILE_LIMIT = 256
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,19 @@ class Options:
         check_attention_option(self.attention)
 
 
+def training_options(on_gpu: bool) -> dict[str, Any]:
+    """Inductor's options for a model that trains."""
+    from tenfold.backends.exact_sums import ExactSums  # importing Inductor takes seconds
+
+    return {} if on_gpu else {"post_grad_custom_post_pass": ExactSums()}
+
+
 def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`fullgraph` turns anything that would quietly run eagerly into an error."""
     compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options or None)
 
     def call(*arguments: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
+        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
             return compiled(*arguments)
 
     return call
@@ -83,10 +90,8 @@ class CompileBackend(EagerBackend):
         return f"{engine}, {self.training_attention(config)} attention, fused AdamW"
 
     def lower_for_training(self, model: Transformer) -> Transformer:
-        from tenfold.backends.exact_sums import ExactSums  # importing Inductor takes seconds
-
         model = super().lower_for_training(model)
-        options = {} if self.device.is_gpu else {"post_grad_custom_post_pass": ExactSums()}
+        options = training_options(self.device.is_gpu)
         for block in model.blocks:
             block.forward = _compiled(block.forward, **options)
         model.summed_loss = _compiled(model.summed_loss, **options)  # type: ignore[method-assign]

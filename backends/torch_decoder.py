@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from tenfold.backends.appending import AppendingDecoder
 from tenfold.backends.capture import Program, capture
 from tenfold.backends.device import DTYPES, Device
 from tenfold.model.cache import LayerCache, empty_cache
@@ -22,28 +23,15 @@ def store_matrices_as(model: Transformer, dtype: torch.dtype) -> None:
     model.requires_grad_(False)
 
 
-class TorchDecoder:
+class TorchDecoder(AppendingDecoder):
     """Attends over the filled part of the cache only."""
 
     def __init__(self, model: Transformer, batch: int, device: Device, precision: str) -> None:
+        super().__init__(model.config.context)
         store_matrices_as(model, DTYPES[precision])
         self.model, self.device, self.precision = model, device, precision
         self.cache = empty_cache(model.config, batch, DTYPES[precision], device.torch)
-        self.batch, self.length = batch, 0
-
-    def prefill(self, tokens: Tensor) -> Tensor:
-        self.length = 0
-        return self._append(tokens)
-
-    def decode(self, tokens: Tensor) -> Tensor:
-        return self._append(tokens[:, None])
-
-    def _advance(self, count: int) -> int:
-        """Claim the next slots and return the first. A write past the end would corrupt a GPU's context."""
-        if self.length + count > self.model.config.context:
-            raise ValueError(f"The cache holds {self.model.config.context} tokens, and is full.")
-        self.length += count
-        return self.length - count
+        self.batch = batch
 
     def _append(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(self._advance(tokens.size(1)), self.length, device=self.device.torch)

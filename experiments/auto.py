@@ -6,7 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tenfold import storage
-from tenfold.backends import backend_module
 from tenfold.backends.auto import Options
 from tenfold.backends.device import kernel_switches, open_device
 from tenfold.console import say
@@ -41,11 +40,7 @@ def resolved(cell: Cell) -> Settings:
         with suppress(OSError):
             storage.write_versioned(path, "auto", _FORMAT_VERSION, {"backend": name})
     say(f"backend=auto takes {name}: none that passes the gate is clearly faster. backend.again=true measures anew.")
-    return _on(settings, name)
-
-
-def _on(settings: Settings, name: str) -> Settings:
-    return replace(settings, backend=name, backend_options=asdict(backend_module(name).Options()))
+    return settings.on_backend(name)
 
 
 def _trial(cell: Cell) -> Settings:
@@ -71,7 +66,7 @@ def _trial(cell: Cell) -> Settings:
 def _race(trial: Settings, names: list[str], placement: Placement) -> list[Record]:
     records = []
     with TemporaryDirectory() as scratch, deferred_signals() as stop:
-        for settings in [_on(trial, name) for name in names]:
+        for settings in [trial.on_backend(name) for name in names]:
             say(f"\nbackend=auto is timing {settings.backend}.")
             apart = replace(placement, folder=Path(scratch, settings.backend), unattended=True, silent=True)
             records.append(run_apart(settings, apart, start_record(settings), stop, {}, fresh=True))

@@ -86,6 +86,12 @@ class Cell:
         announce(checkpoint, model, tokenizer)
         return checkpoint
 
+    def chosen_model(self) -> ModelConfig:
+        """For a stage that needs no weights: the named checkpoint's model, or else a new one. The record notes it."""
+        config = self.checkpoint(("pretrain", "sft")).model if self.settings.checkpoint else self.settings.new_model
+        self.note_model(config)
+        return config
+
     def note_model(self, config: ModelConfig) -> None:
         self.record.model, self.record.context = config.name, config.context
         self.record.config["model"] = asdict(config)

@@ -86,8 +86,7 @@ _CHECKS: dict[str, Callable[[ModelConfig], Found]] = {
 
 
 def run_ops(cell: Cell) -> None:
-    config = cell.checkpoint(("pretrain", "sft")).model if cell.settings.checkpoint else cell.settings.new_model
-    cell.note_model(config)
+    config = cell.chosen_model()
     cell.record.provider = "Traced, not run"
     config = config if isinstance(config, OwnConfig) else replace(config, layers=1)  # all of ours are alike
     say(f"Tracing {config.name} for each backend.")

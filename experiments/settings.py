@@ -1,6 +1,6 @@
 """Everything that decides one run. `conf/` fills it from the command line; a script can build it directly."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tenfold.backends import backend_module
@@ -127,6 +127,10 @@ class Settings:
             not (self.own.file and self.model),
             "own.file takes the place of model. Leave the model keys out, and use own.arguments.",
         )
+
+    def on_backend(self, name: str) -> "Settings":
+        """With that backend's default options."""
+        return replace(self, backend=name, backend_options=asdict(backend_module(name).Options()))
 
     @property
     def new_model(self) -> ModelConfig:

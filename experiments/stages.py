@@ -47,14 +47,8 @@ def run_prepare(cell: Cell) -> None:
     }
 
 
-def _chosen_model(cell: Cell) -> ModelConfig:
-    config = cell.checkpoint(("pretrain", "sft")).model if cell.settings.checkpoint else cell.settings.new_model
-    cell.note_model(config)
-    return config
-
-
 def run_precompile(cell: Cell) -> None:
-    config, backend = _chosen_model(cell), cell.backend
+    config, backend = cell.chosen_model(), cell.backend
     if not isinstance(backend, Precompiler):
         raise UnsupportedError(f"backend={backend.name} cannot compile ahead of time. Use backend=max.")
     if cell.settings.kernels.precompile:
@@ -71,7 +65,7 @@ def run_precompile(cell: Cell) -> None:
 
 
 def run_verify(cell: Cell) -> None:
-    config = _chosen_model(cell)
+    config = cell.chosen_model()
     cell.backend.device.reset_peak()
     try:
         cell.backend.check("train")

@@ -64,6 +64,11 @@ class ModelConfig:
         return self.hidden_width * (2 if self.mlp == "swiglu" else 1)
 
     @property
+    def reads_projection(self) -> bool:
+        """Whether attention takes the packed projection as it is."""
+        return self.positions != "rotary" and not self.qk_norm
+
+    @property
     def matmul_parameters(self) -> int:
         block = self.width * (self.qkv_width + self.width + self.up_width + self.hidden_width)
         return self.layers * block + self.width * self.vocab_size

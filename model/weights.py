@@ -1,5 +1,6 @@
 """Weights by parameter name: made from a seed, checked against a config, read from safetensors."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
@@ -28,6 +29,13 @@ def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
     if isinstance(config, OwnConfig):
         return dict(config.facts.shapes)
     return {name: parameter.shape for name, parameter in _skeleton(config).named_parameters()}
+
+
+def split_name(name: str) -> tuple[str, ...]:
+    """`blocks.3.mlp.up.bias` gives `3`, `mlp.up` and `.bias`. Outside the blocks, the first is empty."""
+    match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.*)(\.\w+)", name)
+    assert match is not None
+    return match.groups("")
 
 
 def parameter_count(config: ModelConfig) -> int:

@@ -7,6 +7,7 @@ import torch
 from max.driver import Buffer
 from torch import Tensor
 
+from tenfold.backends.appending import AppendingDecoder
 from tenfold.backends.device import DTYPES
 from tenfold.backends.max.runtime import Runtime
 from tenfold.backends.max.trainer import split_by_program
@@ -16,13 +17,14 @@ from tenfold.model.config import ModelConfig
 from tenfold.model.weights import Weights, build_model
 
 
-class MaxDecoder:
+class MaxDecoder(AppendingDecoder):
     def __init__(
         self, run: Runtime, config: ModelConfig, weights: Weights, batch: int, precision: str, capture: bool = False
     ) -> None:
+        super().__init__(config.context)
         model = build_model(config, weights, run.torch)
         store_matrices_as(model, DTYPES[precision])
-        self.run, self.context, self.length = run, config.context, 0
+        self.run = run
         self.weights = split_by_program(config, run, model.state_dict(), tied=False)
         self.cache = [run.share(layer) for layer in empty_cache(config, batch, DTYPES[precision], run.torch)]
         self.replays: list[Callable[[], None]] = []
@@ -32,13 +34,9 @@ class MaxDecoder:
             self._forward(run, *given)  # loads the kernels; the first prefill overwrites the slot that this fills
             self.next_logits = run.read(self._forward(partial(run.capture, self.replays), *given))
 
-    def prefill(self, tokens: Tensor) -> Tensor:
-        self.length = 0
-        return self._append(tokens)
-
     def decode(self, tokens: Tensor) -> Tensor:
         if not self.replays:
-            return self._append(tokens[:, None])
+            return super().decode(tokens)
         self.position.fill_(self._advance(1))
         self.tokens.copy_(tokens[:, None])
         self.run.hand_over()
@@ -46,12 +44,6 @@ class MaxDecoder:
             replay()
         self.run.hand_over()
         return self.next_logits
-
-    def _advance(self, count: int) -> int:
-        if self.length + count > self.context:
-            raise ValueError(f"The cache holds {self.context} tokens, and is full.")
-        self.length += count
-        return self.length - count
 
     def _append(self, tokens: Tensor) -> Tensor:
         run, start = self.run, self._advance(tokens.size(1))

@@ -96,7 +96,7 @@ def swap_operations(model: Transformer, mojo_attention: bool) -> None:
     for norm in (swapped.final_norm, *(n for block in swapped.blocks for n in (block.attention_norm, block.mlp_norm))):
         norm.forward = partial(_norm, norm)
     swapped.summed_loss = lambda hidden, targets: _SummedLoss.apply(model.logits(hidden), targets)
-    if mojo_attention and model.config.positions != "rotary" and not model.config.qk_norm:
+    if mojo_attention and model.config.reads_projection:
         for block in swapped.blocks:
             block.attention.mix = partial(_mix, block.attention)
 

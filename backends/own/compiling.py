@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
+from tenfold.backends.compile import RECOMPILE_LIMIT, training_options
 from tenfold.backends.own.fusing import fuse_attention
 from tenfold.model import transformer
 from tenfold.model.config import ModelConfig
 from tenfold.model.own.config import OwnConfig
 from tenfold.model.own.source import explained, fingerprint, place_in
 from tenfold.model.weights import build_model, initial_weights
-
-_RECOMPILE_LIMIT = 256
 
 
 class Survey(NamedTuple):
@@ -32,7 +31,7 @@ def _dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callab
     def call(*arguments: Any) -> Any:
         logging.disable(logging.WARNING)  # a page for each graph break; stage=ops gives them in a line
         try:
-            with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT), warnings.catch_warnings(action="ignore"):
+            with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT), warnings.catch_warnings(action="ignore"):
                 return compiled(*arguments)
         finally:
             logging.disable(logging.NOTSET)
@@ -48,11 +47,7 @@ def lowered(function: Callable[..., Any], inductor: bool, fuse: bool, on_gpu: bo
             return module.forward
         from torch._inductor.compile_fx import compile_fx
 
-        from tenfold.backends.exact_sums import ExactSums
-
-        return compile_fx(
-            module, inputs, config_patches=None if on_gpu else {"post_grad_custom_post_pass": ExactSums()}
-        )
+        return compile_fx(module, inputs, config_patches=training_options(on_gpu) or None)
 
     return _dynamo(function, backend) if inductor or fuse else function
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tenfold.backends.appending import AppendingDecoder
 from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState
 from tenfold.backends.torch_trainer import TorchTrainer
 
@@ -39,24 +40,16 @@ def step_seed(seed: int, updates: int) -> int:
     return (seed * 2_654_435_761 + updates) % 2**32
 
 
-class RecomputingDecoder:
+class RecomputingDecoder(AppendingDecoder):
     """Each token runs the whole sequence again, padded to one of a few lengths so that few are compiled."""
 
     def __init__(self, logits: Callable[[Tensor], Tensor], context: int, batch: int, device: torch.device) -> None:
-        self.logits, self.length = logits, 0
+        super().__init__(context)
+        self.logits = logits
         self.tokens = torch.zeros(batch, context, dtype=torch.long, device=device)
 
-    def prefill(self, tokens: Tensor) -> Tensor:
-        self.length = 0
-        return self._append(tokens)
-
-    def decode(self, tokens: Tensor) -> Tensor:
-        return self._append(tokens[:, None])
-
     def _append(self, tokens: Tensor) -> Tensor:
-        start, stop, context = self.length, self.length + tokens.size(1), self.tokens.size(1)
-        if stop > context:
-            raise ValueError(f"The context holds {context} tokens, and is full.")
-        self.tokens[:, start:stop], self.length = tokens, stop
-        padded = min(context, max(_SHORTEST, 1 << (stop - 1).bit_length()))
+        start, stop = self._advance(tokens.size(1)), self.length
+        self.tokens[:, start:stop] = tokens
+        padded = min(self.context, max(_SHORTEST, 1 << (stop - 1).bit_length()))
         return self.logits(self.tokens[:, :padded].contiguous())[:, stop - 1].float()

@@ -98,7 +98,6 @@ class TritonBackend:
 
     def _attention(self, config: ModelConfig) -> tuple[str, Attend]:
         from tenfold.backends.triton.kernels.attention import MAX_HEAD_DIM, flash_attention
-        from tenfold.backends.triton.lowering import reads_projection
 
         name, fits, kernels = (
             self.options.attention,
@@ -112,7 +111,7 @@ class TritonBackend:
         if name in PYTORCH_FUSED or not fits:
             name = choose_attention(name, config, self.device, self.base)
         elif name == "auto" and self._choices:
-            packs = reads_projection(config)  # then ours writes the gradient in place, where theirs is copied
+            packs = config.reads_projection  # then ours writes the gradient in place, where theirs is copied
             rivals = {name: _with_copied_gradients(KERNELS[name]) if packs else KERNELS[name] for name in PYTORCH_FUSED}
             rivals["triton"] = flash_attention
             name = fastest_attention(self._choices, rivals, config, self.device, self.base, "packed" * packs)

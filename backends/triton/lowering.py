@@ -28,8 +28,7 @@ def padded_vocabulary(config: ModelConfig) -> int:
 
 
 def reads_projection(config: ModelConfig) -> bool:
-    """Whether attention takes the packed projection as it is."""
-    return config.positions != "rotary" and not config.qk_norm
+    return config.reads_projection
 
 
 def lower(
@@ -57,7 +56,7 @@ def lower(
         block.attention_norm.forward = partial(normalize, norm_of(block.attention_norm), qkv)
         block.mlp_norm.forward = partial(normalize, norm_of(block.mlp_norm), up)
         attention.qkv.forward, attention.mix = qkv, partial(_mix, attention, attend, qkv.gradient_twin())
-        if attend is flash_attention and reads_projection(config):
+        if attend is flash_attention and config.reads_projection:
             attention.mix = partial(_mix_packed, attention, qkv.gradient_twin())
         mlp.up.forward, mlp.activation = up, partial(_activate, up, config.mlp, down.input_twin)
         attention.out.forward, mlp.down.forward = partial(_branch, out), partial(_branch, down)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from tenfold import storage
-from tenfold.backends import backend_module
 from tenfold.console import say
 from tenfold.experiments.cell import Cell, Placement
 from tenfold.experiments.doctor.machine import Machine, describe
@@ -66,7 +65,7 @@ def _trials(settings: Settings) -> Iterator[Trial]:
         tiny = replace(tiny, workdir=scratch, results_dir=scratch, gate=GateConfig(quick=True))
         for name in settings.doctor.backends.split():
             say(f"\nTrying {name}.")
-            own = replace(tiny, backend=name, backend_options=asdict(backend_module(name).Options()))
+            own = tiny.on_backend(name)
             record = run_apart(own, Placement(), start_record(own), stop, {})
             if stop.signal:
                 raise StoppedError(stop.signal)

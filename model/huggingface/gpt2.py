@@ -11,7 +11,7 @@ from torch import Tensor
 from tenfold.errors import require
 from tenfold.model.config import ModelConfig
 from tenfold.model.huggingface.files import CONFIG, read_all_tensors, reading, require_supported
-from tenfold.model.weights import Weights, check_weights, parameter_shapes
+from tenfold.model.weights import Weights, check_weights, parameter_shapes, split_name
 
 _OUR_NAMES = {
     "wte": "embedding",
@@ -55,9 +55,7 @@ def as_gpt2(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict
     their_names, tensors = {ours: theirs for theirs, ours in _OUR_NAMES.items()}, {}
     for name, shape in parameter_shapes(replace(config, bias=True)).items():
         tensor = weights[name] if name in weights else torch.zeros(shape)  # their class always has biases
-        match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.*)(\.\w+)", name)
-        assert match is not None
-        layer, module, leaf = match.groups("")
+        layer, module, leaf = split_name(name)
         prefix = f"transformer.h.{layer}." if layer else "" if module == "head" else "transformer."
         tensors[prefix + their_names[module] + leaf] = (tensor.T if layer and tensor.ndim == 2 else tensor).contiguous()
     theirs = {

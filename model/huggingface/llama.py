@@ -1,6 +1,5 @@
 """Llama and its relatives in transformers, to and from our config and weights."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from tenfold.errors import UnsupportedError, require
 from tenfold.model.config import ModelConfig
 from tenfold.model.huggingface.files import require_supported
-from tenfold.model.weights import Weights, parameter_shapes
+from tenfold.model.weights import Weights, parameter_shapes, split_name
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ def _parts(config: ModelConfig, family: Family, name: str) -> dict[str, int]:
         "mlp.up": gate | {"mlp.up_proj": config.hidden_width},
         "mlp.down": {"mlp.down_proj": 0},
     }
-    match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.*)(\.\w+)", name)
-    assert match is not None
-    layer, module, leaf = match.groups("")
+    layer, module, leaf = split_name(name)
     return {(f"model.layers.{layer}." if layer else "") + part + leaf: rows for part, rows in modules[module].items()}
 
 

@@ -1,6 +1,5 @@
 """What a user's model is, found by running it on a few tokens."""
 
-import functools
 import math
 import traceback
 from collections.abc import Mapping
@@ -59,12 +58,19 @@ class Facts:
     has_kinks: bool  # as ReLU has, where a rounding flips a slope
 
 
+_inspected: dict[tuple[Recipe, int | None, str], Facts] = {}
+
+
 def facts_of(recipe: Recipe, context: int | None) -> Facts:
-    return _facts(recipe, context, fingerprint(recipe.path))
+    """Also kept under the context that was found, which is how its config asks from then on."""
+    version = fingerprint(recipe.path)
+    if (recipe, context, version) not in _inspected:
+        facts = _inspect(recipe, context)
+        _inspected[recipe, context, version] = _inspected[recipe, facts.context, version] = facts
+    return _inspected[recipe, context, version]
 
 
-@functools.cache
-def _facts(recipe: Recipe, asked: int | None, version: str) -> Facts:
+def _inspect(recipe: Recipe, asked: int | None) -> Facts:
     module = construct(recipe, seed=0)
     context = asked or _attribute(module, _CONTEXT_NAMES) or 0
     require(
