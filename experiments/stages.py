@@ -106,19 +106,30 @@ def run_sft(cell: Cell) -> None:
     base = own or cell.checkpoint(("pretrain",), namesake)
     tuning = sft.fine_tuning(cell.run, base, examples, settings.sft, settings.train, settings.optimizer, settings.seed)
     record.metrics["skipped"] = tuning.skipped
+    if settings.sft.score_before and not own and (scores := _score(cell, base, tuning, "_before")):
+        say(f"Before fine-tuning: {scores}.")
     result = cell.train(tuning.job, hold_data=lambda: examples.save(held_examples_path(cell.workdir)))
     if result.stopped_by or result.checkpoint is None:
         return
     tuned = Checkpoint.open(result.checkpoint)
-    if tuning.held_out and settings.sft.scored_examples:
-        cell.gate(tuned.model, "decode")
-    if scores := sft.score(cell.backend, tuned, tuning.held_out, settings.sft):
-        record.metrics |= {"scored_examples": scores.examples, "exact_match": scores.exact_match, "f1": scores.f1}
+    if scores := _score(cell, tuned, tuning):
         loss = tuned.progress.validation_loss
-        say(
-            f"Held out: loss {'unmeasured' if loss is None else f'{loss:.4f}'}; exact match {scores.exact_match:.1%} "
-            f"and F1 {scores.f1:.1%} on {scores.examples} questions."
-        )
+        say(f"Held out: loss {'unmeasured' if loss is None else f'{loss:.4f}'}; {scores}.")
+
+
+def _score(cell: Cell, checkpoint: Checkpoint, tuning: sft.FineTuning, suffix: str = "") -> str:
+    """Notes the scores in the record, and gives them in words. Empty if there is nothing to score."""
+    if tuning.held_out and cell.settings.sft.scored_examples:
+        cell.record.provider = cell.record.provider or cell.backend.provider(checkpoint.model, "train")
+        cell.gate(checkpoint.model, "decode")
+    if not (scores := sft.score(cell.backend, checkpoint, tuning.held_out, cell.settings.sft)):
+        return ""
+    cell.record.metrics |= {
+        "scored_examples": scores.examples,
+        f"exact_match{suffix}": scores.exact_match,
+        f"f1{suffix}": scores.f1,
+    }
+    return f"exact match {scores.exact_match:.1%} and F1 {scores.f1:.1%} on {scores.examples} questions"
 
 
 def run_evaluate(cell: Cell) -> None:

@@ -1,6 +1,7 @@
 """The sft stage: fine-tuning on questions and answers, with the loss on the answers alone."""
 
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tenfold import storage
@@ -17,6 +18,7 @@ from tenfold.pipeline.qa.examples import Example, ExampleSet, split_held_out
 from tenfold.pipeline.qa.scoring import exact_match, f1
 from tenfold.pipeline.qa.template import Template
 from tenfold.pipeline.qa.tokenizing import encode_example
+from tenfold.pipeline.tokenizer import Tokenizer
 from tenfold.pipeline.training.batches import Row
 from tenfold.pipeline.training.config import TrainConfig
 from tenfold.pipeline.training.loop import Job
@@ -30,6 +32,7 @@ class SftConfig:
     held_out_fraction: float = 0.1
     scored_examples: int = 200  # held-out questions that are answered for exact match and F1
     max_answer_tokens: int = 64
+    score_before: bool = False  # also score the checkpoint that the run starts from
 
     def __post_init__(self) -> None:
         require(0 <= self.held_out_fraction <= 0.5, "sft.held_out_fraction must be between 0 and 0.5.")
@@ -112,7 +115,17 @@ def score(
     for example, row in progress_bar(iterable=chosen, desc="scoring"):
         prompt = row.tokens[: row.first_target].tolist()
         limit = min(config.max_answer_tokens, checkpoint.model.context + 1 - len(prompt))
-        answered.append(
-            (tokenizer.decode(list(generate(decoder, tokenizer, prompt, limit, Sampling()))), example.answers)
-        )
+        tokens = generate(decoder, tokenizer, prompt, limit, Sampling())
+        answer = tokenizer.decode(list(tokens)) if checkpoint.lineage.template else _first_line(tokens, tokenizer)
+        answered.append((answer, example.answers))
     return Scores(count, *(statistics.mean(metric(*pair) for pair in answered) for metric in (exact_match, f1)))
+
+
+def _first_line(tokens: Iterable[int], tokenizer: Tokenizer) -> str:
+    """A model that was never fine-tuned does not end its answer, and would score nothing for running on."""
+    written: list[int] = []
+    for token in tokens:
+        written.append(token)
+        if "\n" in tokenizer.decode(written).lstrip():
+            break
+    return tokenizer.decode(written).lstrip().partition("\n")[0]

@@ -22,7 +22,9 @@ INFER = ["stage=infer", "device=cpu", "gate.enabled=false", "infer.max_new_token
 def test_fine_tuning_learns_answers_that_infer_then_gives(cli, pretrained, device):
     rows = [f"{n} {kind}?;{answer}" for n in range(60) for kind, answer in (("town", "Port Halden"), ("agent", "007"))]
     Path("my, qüestions.csv").write_text("\n".join(["Question;Answer", *rows, "unanswered;", f"long;{'x ' * 99}"]))
-    ran = cli("stage=sft", f"device={device}", "data.qa=my, qüestions.csv", "train.steps=150", "train.lr=0.01")
+    keys = ["data.qa=my, qüestions.csv", "train.steps=150", "train.lr=0.01", "sft.score_before=true"]
+    ran = cli("stage=sft", f"device={device}", *keys)
+    assert "Before fine-tuning: exact match 0.0%" in ran.err and ran.record.metrics["f1_before"] < 0.5
     assert "step-0000030" in ran.err and "Skipped 2: no answer" in ran.err and "exact match 100.0%" in ran.err
     record = ran.record
     assert (record.metrics["exact_match"], record.metrics["f1"], record.metrics["scored_examples"]) == (1, 1, 12)
@@ -32,7 +34,9 @@ def test_fine_tuning_learns_answers_that_infer_then_gives(cli, pretrained, devic
         cli(*INFER, "infer.prompt=Question: 7 town?\nAnswer:", "infer.template=false", "infer.temperature=0").out
         == " Port Halden\n"
     )
-    assert "my, qüestions.csv: 120 examples" in cli(*SFT, "run=second", "train.steps=1").err  # the workdir holds them
+    again = cli(*SFT, "run=second", "train.steps=1", "checkpoint=runs/sft/default", "sft.score_before=true")
+    assert "my, qüestions.csv: 120 examples" in again.err  # the workdir holds them
+    assert again.record.metrics["exact_match_before"] == 1
 
 
 def test_fine_tuning_resumes_to_the_same_bits_after_pretraining_has_moved_on(cli, refused, pretrained):
