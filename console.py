@@ -8,6 +8,12 @@ from typing import Any
 from tqdm import tqdm
 
 on_progress: list[Callable[[], None]] = []  # told of every message and step, which is how a sweep sees a hang
+_muted: list[bool] = []
+
+
+def mute() -> None:
+    """For the ranks that would only repeat the leader. Errors still show."""
+    _muted.append(True)
 
 
 def _note_progress() -> None:
@@ -17,6 +23,11 @@ def _note_progress() -> None:
 
 def say(message: str) -> None:
     _note_progress()
+    if not _muted:
+        say_anyway(message)
+
+
+def say_anyway(message: str) -> None:
     with suppress(OSError):  # the terminal may be gone or the log's disk full, and a run must still get to save
         if sys.stderr.isatty():
             tqdm.write(message, file=sys.stderr)
@@ -44,7 +55,7 @@ class _LoggedBar(_Bar):
 
 
 def progress_bar(**options: Any) -> "tqdm[Any]":
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and not _muted:
         return _Bar(file=sys.stderr, dynamic_ncols=True, leave=False, **options)
     return _LoggedBar(file=sys.stderr, mininterval=30, miniters=1, **options)
 

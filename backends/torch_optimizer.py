@@ -1,23 +1,30 @@
-"""The update rule on PyTorch's own AdamW kernels, with its state kept by parameter name."""
+"""The update rule on PyTorch's own kernels, with its state kept by parameter name."""
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from tenfold.backends.flat import muon_stacks
 from tenfold.backends.interface import TrainState
-from tenfold.backends.update import MOMENTS, OptimizerConfig, clip_divisor, gradient_norm
+from tenfold.backends.update import MOMENTS, OptimizerConfig, clip_divisor, gradient_norm, muon_scale, orthogonalized
 
 
 class TorchAdamW:
-    """`fused` is one kernel that unscales, clips and updates without the host; otherwise PyTorch's default runs."""
+    """`fused` is one kernel that unscales, clips and updates without the host; otherwise PyTorch's default runs.
 
-    def __init__(self, parameters: dict[str, Tensor], state: TrainState, config: OptimizerConfig, fused: bool) -> None:
-        self.parameters, self.config, self.fused = parameters, config, fused
-        self.moments = {
-            f"{moment}/{name}": torch.zeros_like(parameter)
-            for moment in MOMENTS
-            for name, parameter in parameters.items()
-        }
+    Where the config asks for it, Muon takes the blocks' matrices, with its products in `dtype`.
+    """
+
+    def __init__(
+        self,
+        parameters: dict[str, Tensor],
+        state: TrainState,
+        config: OptimizerConfig,
+        fused: bool,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.parameters, self.config, self.fused, self.dtype = parameters, config, fused, dtype
+        self.moments = {key: torch.zeros_like(parameters[name]) for key, name in config.moment_keys(parameters).items()}
         if state.moments:
             for key, moment in self.moments.items():
                 moment.copy_(state.moments[key])
@@ -25,22 +32,24 @@ class TorchAdamW:
             name: torch.tensor(float(state.updates), device=parameter.device if fused else "cpu")
             for name, parameter in parameters.items()
         }
+        self.stacks = muon_stacks(state.weights, config)
         self.groups: dict[float, list[str]] = {}
         for name, parameter in parameters.items():
-            self.groups.setdefault(config.decay_for(parameter), []).append(name)
+            if not config.takes_muon(name, parameter):
+                self.groups.setdefault(config.decay_for(parameter), []).append(name)
 
     @torch.no_grad()
     def update(self, lr: Tensor, loss_scale: Tensor) -> Tensor:
         """Apply the gradients, unless their norm is not finite. Returns that norm, unscaled."""
         gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        norm = _total_norm(list(gradients.values())) / loss_scale
+        norm = self._norm(list(gradients.values())) / loss_scale
         divisor, skip = clip_divisor(norm, self.config) * loss_scale, ~norm.isfinite()
-        if not self.fused:
-            if skip:
-                return norm
-            torch._foreach_div_(list(gradients.values()), divisor)
+        if not self.fused and skip:
+            return norm
         for decay, group in self.groups.items():
             names = [name for name in group if name in gradients]
+            if names and not self.fused:
+                torch._foreach_div_([gradients[name] for name in names], divisor)
             means, squares = ([self.moments[f"{moment}/{name}"] for name in names] for moment in MOMENTS)
             adamw(
                 [self.parameters[name] for name in names],
@@ -60,11 +69,26 @@ class TorchAdamW:
                 amsgrad=False,
                 maximize=False,
             )
+        for names in self.stacks:
+            stacked = torch.stack([gradients[name] for name in names]).div_(divisor).masked_fill_(skip, 0)
+            self._muon(names, stacked, lr * ~skip, (1 - self.config.momentum) * ~skip)
         return norm
 
+    def _muon(self, names: list[str], gradients: Tensor, lr: Tensor, new_share: Tensor) -> None:
+        """A device graph cannot branch, so a skipped step comes here with zeros."""
+        means = [self.moments[f"{MOMENTS[0]}/{name}"] for name in names]
+        stacked = torch.stack(means).lerp_(gradients, new_share)
+        torch._foreach_copy_(means, stacked.unbind())
+        directions, scale = self._directions(names, gradients.lerp_(stacked, self.config.momentum))
+        weights = [self.parameters[name] for name in names]
+        torch._foreach_mul_(weights, 1 - lr * self.config.weight_decay)
+        torch._foreach_sub_(weights, gradients.copy_(directions).mul_(lr * scale).unbind())
 
-def _total_norm(gradients: list[Tensor]) -> Tensor:
-    if gradients[0].is_cuda:
-        return torch.nn.utils.get_total_norm(gradients)
-    # PyTorch's CPU norm adds in sequence and loses three digits on a large matrix; `sum` adds pairwise.
-    return gradient_norm(gradients)
+    def _directions(self, names: list[str], ahead: Tensor) -> tuple[Tensor, float]:
+        return orthogonalized(ahead, self.dtype), muon_scale(ahead.shape)
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        if gradients[0].is_cuda:
+            return torch.nn.utils.get_total_norm(gradients)
+        # PyTorch's CPU norm adds in sequence and loses three digits on a large matrix; `sum` adds pairwise.
+        return gradient_norm(gradients)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tenfold.backends.capture import Program, capture
-from tenfold.backends.device import Device
+from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState, count_targets
 from tenfold.backends.loss_scale import LossScale
 from tenfold.backends.torch_optimizer import TorchAdamW
@@ -51,7 +51,9 @@ class TorchTrainer:
     ) -> None:
         self.model, self.device, self.precision, self.style = model, device, precision, style
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self.optimizer = optimizer or TorchAdamW(self.parameters, state, spec.optimizer, style.fused_optimizer)
+        self.optimizer = optimizer or TorchAdamW(
+            self.parameters, state, spec.optimizer, style.fused_optimizer, DTYPES[precision]
+        )
         self.updates = state.updates
         self.scale = LossScale(state.loss_scale, state.updates_at_scale)
         self.lr, self.loss_scale, self.loss_weight = self.controls = torch.ones(3, device=device.torch)

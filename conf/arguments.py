@@ -9,7 +9,7 @@ from typing import NoReturn
 import tenfold
 from tenfold.errors import UserError
 
-GROUPS = ("stage", "backend", "model", "data", "experiment")
+GROUPS = ("stage", "backend", "model", "data", "recipe", "experiment")
 _FOLDER = Path(__file__).parent
 
 # Hydra would reject or change `What's up`, `a,b`, `007` and `${x}`, so these keys take their text as it is typed.

@@ -6,6 +6,7 @@ defaults:
   - backend: eager
   - model: tiny
   - data: default
+  - recipe: null
   - experiment: null
 
 device: auto # cpu, cuda or cuda:N; a Radeon is cuda too

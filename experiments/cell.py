@@ -6,12 +6,16 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from tenfold.backends import create_backend
 from tenfold.backends.device import GIB, open_device
 from tenfold.backends.interface import Backend, Work
 from tenfold.backends.own import adapted
+from tenfold.backends.parallel import ParallelBackend, ranks_of
+from tenfold.backends.ranks import Ranks, join
 from tenfold.console import say
-from tenfold.errors import UnsupportedError, UserError
+from tenfold.errors import UnsupportedError, UserError, require
 from tenfold.experiments.gate import run_gate
 from tenfold.experiments.gate.memo import GateMemo
 from tenfold.experiments.records import Record
@@ -43,6 +47,13 @@ class Placement:
     silent: bool = False  # generated text is only timed, and not shown
 
 
+def _device_of(ranks: Ranks, asked: str) -> str:
+    require(
+        ":" not in asked, f"Each rank takes its own GPU. Unset device={asked}; CUDA_VISIBLE_DEVICES picks the cards."
+    )
+    return asked if asked == "cpu" or not torch.cuda.is_available() else f"cuda:{ranks.local_rank}"
+
+
 @dataclass
 class Cell:
     """The record is filled as the work goes, so that a failure still leaves what was known."""
@@ -58,18 +69,26 @@ class Cell:
 
     @cached_property
     def backend(self) -> Backend:
-        settings = self.settings
-        device = open_device(settings.device, settings.memory_gib)
+        settings, ranks = self.settings, self.settings.ranks
+        device = open_device(_device_of(ranks, settings.device) if ranks else settings.device, settings.memory_gib)
         self.record.device, self.meter = device.name, Meter(find_sensors(device))
         backend = create_backend(settings.backend, device, settings.precision, **settings.backend_options)
         backend = adapted(backend, settings.asked_model, settings.own.fuse_attention)
         self.record.device, self.record.precision = backend.device.name, backend.precision
+        if ranks:
+            backend = ParallelBackend(backend, ranks, settings.train.parallel or "ddp", settings.train.cpu_offload)
+            self.record.world_size = ranks.size
+            join(device.torch)
         if getattr(backend, "interpreted", False) and settings.stage != "verify":
             raise UnsupportedError(
                 f"Without a GPU, backend={backend.name} runs only in an interpreter, whose speed means nothing. "
                 "Use stage=verify, or another backend."
             )
         return backend
+
+    @property
+    def ranks(self) -> Ranks:
+        return ranks_of(self.backend)
 
     @property
     def run(self) -> RunFolder:
@@ -103,6 +122,11 @@ class Cell:
         ):
             say(f"Attention is written out at {', '.join(places)}. own.fuse_attention=true swaps in a fused one.")
 
+    def note_provider(self, config: ModelConfig, work: Work) -> None:
+        """The first work that is named is the record's."""
+        with_muon = work == "train" and self.settings.optimizer.matrices == "muon"
+        self.record.provider = self.record.provider or self.backend.provider(config, work) + ", Muon" * with_muon
+
     def note_peak(self) -> None:
         if not self.backend.device.outside_torch:
             self.record.peak_gib = self.backend.device.peak_bytes() / GIB
@@ -111,20 +135,30 @@ class Cell:
         """stage=verify always runs it. Other stages take an earlier pass, the full one if there was one."""
         settings, record, verifying = self.settings, self.record, self.settings.stage == "verify"
         self.backend.check(work)
-        record.provider = record.provider or self.backend.provider(config, work)
+        self.note_provider(config, work)
         if not (verifying or settings.gate.enabled):
             return
         quick = not verifying if settings.gate.quick is None else settings.gate.quick
         checkpointing = settings.train.activation_checkpointing and work == "train"
-        options = settings.backend_options | {"checkpointing": checkpointing}
+        matrices = settings.optimizer.matrices if work == "train" else "adamw"
+        options = settings.backend_options | {"checkpointing": checkpointing, "matrices": matrices}
         if isinstance(config, OwnConfig):
             options["source"] = fingerprint(config.recipe.path)
         memo = GateMemo.locate(self.workdir, self.backend, config, work, options)
         result = None if verifying else memo.recall()
-        if result is None or (result.scope == "quick" and not quick):
+        is_due = result is None or (result.scope == "quick" and not quick)
+        if work == "train":  # which all the ranks do together, each on the same rows
+            is_due = any(self.ranks.gather(is_due))
+        if result is None or is_due:
             say(f"Checking {self.backend.name} in {self.backend.precision} against fp64 ({work}).")
             result = run_gate(
-                self.backend, config, work, quick=quick, seed=settings.seed, activation_checkpointing=checkpointing
+                self.backend,
+                config,
+                work,
+                quick=quick,
+                seed=settings.seed,
+                activation_checkpointing=checkpointing,
+                matrices=matrices,
             )
             memo.remember(result)
         record.gate_results.append(asdict(result))
@@ -142,7 +176,7 @@ class Cell:
         """`hold_data` makes the job's data the workdir's default, which a refused run or a sweep must not do."""
 
         def start() -> None:
-            if self.placement.folder is None:
+            if self.placement.folder is None and self.ranks.leads:
                 hold_data()
             gating = time.perf_counter()
             self.gate(job.model, "train")
@@ -172,7 +206,7 @@ class Cell:
         assert rate is not None
         self.note_peak()
         record.set_rate(rate)
-        record.metrics |= self.meter.figures(*result.stepping, rate.median)
+        record.metrics |= self.meter.figures(*result.stepping, rate.median / self.ranks.size)
         record.first_step = result.first_step
         record.reason = f"Stopped by a {result.stopped_by}, and saved." if result.stopped_by else ""
         record.metrics |= {
@@ -181,6 +215,9 @@ class Cell:
             "lr": job.train.lr or job.default_lr,
             "micro_batches": result.micro_shapes,
             "startup_seconds": result.startup_seconds,
+            "stepping_seconds": sum(result.step_seconds),
+            "trained_tokens": sum(result.step_tokens),
+            "epochs": sum(result.step_tokens) / job.data.tokens_per_epoch,
             "padding_share": 1 - sum(result.step_tokens) / result.padded_tokens,
             "validation_loss": result.validation[-1][1] if result.validation else None,
         }

@@ -18,6 +18,10 @@ _COMPARED_STEPS = 20
 
 def dispatch(cells: Sequence[Settings], sweep: bool) -> int:
     """Returns the exit status."""
+    require(
+        cells[0].ranks is None or (not sweep and cells[0].stage in ("pretrain", "sft")),
+        "torchrun serves one stage=pretrain or stage=sft. Run other stages, and sweeps, without it.",
+    )
     if sweep:
         for cell in cells:
             require(

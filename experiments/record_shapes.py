@@ -7,6 +7,7 @@ from typing import Any
 _FIGURES = (
     *("attention_bound", "bandwidth_gb_per_s", "cold_startup_seconds", "device_peak_gib", "first_token_ms"),
     *("gemm_tflops", "joules_per_token", "seconds", "startup_seconds", "step_seconds", "tflops"),
+    *("epochs", "lr", "stepping_seconds", "total_steps", "trained_tokens"),
 )
 
 
@@ -39,6 +40,8 @@ def misshapen(record: Mapping[str, Any]) -> list[str]:
         "metrics.step_seconds": not parts or _are_numbers([metrics.get("step_seconds")], above=0),
         "raw.kernels": isinstance(kernels, list) and all(map(_is_kernel, kernels)),
         "config.model": isinstance(model, dict) and _are_numbers([model.get("width", 0)]),
+        "metrics.validation_loss": _are_numbers([metrics.get("validation_loss") or 0]),
+        "config.optimizer": isinstance(config.get("optimizer", {}), dict),
         "config.backend_options": isinstance(config.get("backend_options", {}), dict),
     }
     return [name for name, fit in fits.items() if not fit]

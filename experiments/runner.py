@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from tenfold.backends import backend_module
 from tenfold.backends.device import is_out_of_memory
-from tenfold.console import say
-from tenfold.errors import UnavailableError, UnsupportedError, UserError, describe_os_error
+from tenfold.backends.ranks import Ranks, leave
+from tenfold.console import mute, say, say_anyway
+from tenfold.errors import UnavailableError, UnsupportedError, UserError, describe_os_error, require
 from tenfold.experiments import provenance
 from tenfold.experiments.cell import Cell, GateFailedError, Placement
 from tenfold.experiments.records import Record, new_id
@@ -63,8 +64,11 @@ def run_cell(settings: Settings, placement: Placement | None = None, record: Rec
     """A user's error is printed and recorded, not raised. A bug is recorded and raised."""
     record = record or start_record(settings)
     (results_dir(settings) / "records").mkdir(parents=True, exist_ok=True)  # fail now, and not after days
-    exit_status = 0
+    exit_status, ranks = 0, settings.ranks or Ranks()
+    if not ranks.leads:
+        mute()
     try:
+        _check_launch(settings)
         RUNNERS[settings.stage](_with_backend_chosen(Cell(settings, placement or Placement(), record)))
     except KeyboardInterrupt as stop:
         exit_status = stop.exit_status if isinstance(stop, StoppedError) else 130
@@ -79,11 +83,25 @@ def run_cell(settings: Settings, placement: Placement | None = None, record: Rec
         if not record.reason:
             record.reason = repr(error)[:2000]
             raise
-        say(f"Error: {record.reason}")
+        say_anyway(f"Error{'' if ranks.leads else f' on rank {ranks.rank}'}: {record.reason}")
         exit_status = 1 if record.status == "incorrect" else 2
     finally:
-        save(record, settings)
+        if ranks.leads:
+            save(record, settings)
+        if settings.ranks and not exit_status:  # after a failure, leaving would wait for the ranks that are lost
+            leave()
     return Outcome(record, exit_status)
+
+
+def _check_launch(settings: Settings) -> None:
+    require(
+        settings.ranks is not None or not settings.train.parallel,
+        "train.parallel needs torchrun. Start this as: torchrun --nproc-per-node gpu -m tenfold.run KEY=VALUE ...",
+    )
+    require(
+        settings.ranks is None or settings.backend != "auto",
+        "backend=auto races in one process. Under torchrun, name backend=compile or eager.",
+    )
 
 
 def _with_backend_chosen(cell: Cell) -> Cell:

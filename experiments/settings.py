@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tenfold.backends import backend_module
+from tenfold.backends.ranks import Ranks, launched_ranks
 from tenfold.backends.update import OptimizerConfig
 from tenfold.errors import require, require_choice, require_positive
 from tenfold.model.config import PRESETS, ModelConfig
@@ -127,6 +128,16 @@ class Settings:
             not (self.own.file and self.model),
             "own.file takes the place of model. Leave the model keys out, and use own.arguments.",
         )
+        require(
+            not (self.own.file and self.optimizer.matrices == "muon"),
+            "Muon must know which matrices are a block's, so it takes only our model. Unset optimizer.matrices.",
+        )
+
+    @property
+    def ranks(self) -> Ranks | None:
+        """This process's place in a job that torchrun started, if it is to train as one."""
+        ranks = launched_ranks()
+        return ranks if ranks and (ranks.size > 1 or self.train.parallel) else None
 
     def on_backend(self, name: str) -> "Settings":
         """With that backend's default options."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tenfold.backends.device import open_device
 from tenfold.backends.interface import Precompiler, count_targets
+from tenfold.backends.max import MaxBackend
 from tenfold.console import progress_bar, say
 from tenfold.errors import UnsupportedError, require
 from tenfold.experiments.cell import RAW_SAMPLES, Cell
@@ -61,6 +62,8 @@ def run_precompile(cell: Cell) -> None:
         started = time.perf_counter()
         say(f"Ready to {work}: {backend.precompile(config, work)}")
         cell.record.metrics[f"{work}_seconds"] = time.perf_counter() - started
+    if cell.settings.optimizer.matrices == "muon" and isinstance(backend, MaxBackend):
+        say(f"Ready for Muon: {backend.precompile_muon()}")
     cell.record.provider = f"{backend.provider(config, 'train')}; compiled, not run"
 
 
@@ -88,7 +91,8 @@ def run_pretrain(cell: Cell) -> None:
     elif settings.checkpoint:
         start = cell.checkpoint(("pretrain",))
         data = replace(data, tokenizer=data.tokenizer or str(start.tokenizer_source))
-    tokens = prepare.find_tokens(data, cell.workdir)
+    with cell.ranks.one_at_a_time():
+        tokens = prepare.find_tokens(data, cell.workdir)
     say(prepare.describe(tokens))
     job = pretraining_job(cell.run, start, tokens, settings.train, settings.optimizer, settings.seed)
     cell.train(job, hold_data=lambda: hold(tokens, cell.workdir))
@@ -119,8 +123,10 @@ def run_sft(cell: Cell) -> None:
 
 def _score(cell: Cell, checkpoint: Checkpoint, tuning: sft.FineTuning, suffix: str = "") -> str:
     """Notes the scores in the record, and gives them in words. Empty if there is nothing to score."""
+    if not cell.ranks.leads:
+        return ""
     if tuning.held_out and cell.settings.sft.scored_examples:
-        cell.record.provider = cell.record.provider or cell.backend.provider(checkpoint.model, "train")
+        cell.note_provider(checkpoint.model, "train")
         cell.gate(checkpoint.model, "decode")
     if not (scores := sft.score(cell.backend, checkpoint, tuning.held_out, cell.settings.sft)):
         return ""

@@ -45,7 +45,11 @@ def summary_table(records: Sequence[Record]) -> pd.DataFrame:
     rows = [
         {name: getattr(record, name) for name in _FIELDS}
         | {name: record.metrics.get(name) for name in _METRICS}
-        | {"architecture": storage.digest(record.config.get("model"))}
+        | {
+            "architecture": storage.digest(
+                [record.config.get("model"), record.config.get("optimizer", {}).get("matrices")]
+            )
+        }
         for record in records
     ]
     table = pd.DataFrame(rows, columns=[*_FIELDS, *_METRICS, "architecture"])

@@ -1,6 +1,6 @@
 """The model's switches and presets."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from tenfold.errors import require, require_choice, require_positive
 
@@ -25,6 +25,7 @@ class ModelConfig:
     tied_embeddings: bool = False
     norm_eps: float = 1e-5
     rotary_base: float = 10_000.0
+    zero_init: bool = field(default=False, kw_only=True)  # of the projections that add to the residual stream
 
     def __post_init__(self) -> None:
         require_positive("model.", self, "layers", "width", "heads", "context", "vocab_size", "kv_heads", "mlp_width")
@@ -79,7 +80,7 @@ class ModelConfig:
 
     def differences(self, other: "ModelConfig") -> list[str]:
         """Each key that differs, as `model.key is THIS, not OTHER`."""
-        pairs = ((field.name, getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
+        pairs = ((key.name, getattr(self, key.name), getattr(other, key.name)) for key in fields(self))
         return [f"model.{name} is {ours}, not {theirs}" for name, ours, theirs in pairs if ours != theirs]
 
 
@@ -94,5 +95,19 @@ PRESETS = {
         ModelConfig("14m", layers=4, width=384, heads=6, context=1024, vocab_size=8192),
         ModelConfig("124m", layers=12, width=768, heads=12, context=1024, vocab_size=50_257, tied_embeddings=True),
         ModelConfig("314m", layers=20, width=1024, heads=16, context=1024, vocab_size=30_000),
+        ModelConfig(
+            "314m-modern",
+            layers=20,
+            width=1024,
+            heads=16,
+            context=1024,
+            vocab_size=30_000,
+            positions="rotary",
+            norm="rmsnorm",
+            mlp="relu2",
+            qk_norm=True,
+            bias=False,
+            zero_init=True,
+        ),
     )
 }

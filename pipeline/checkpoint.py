@@ -20,7 +20,7 @@ from tenfold.model.weights import Weights, check_weights, read_tensors
 from tenfold.pipeline.qa.template import Template
 from tenfold.pipeline.tokenizer import FILE_NAME, Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE, MODEL, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 EXPORTED, EXPORTED_VERSION = "tenfold.json", 1  # our own part of a Hugging Face folder that we wrote
 DEFAULT_IMPORTED_CONTEXT = 2048  # training uses the whole context, and some published ones have 131,072 tokens
@@ -47,6 +47,7 @@ class Lineage:
     data_name: str
     base: str | None = None  # the fingerprint of the weights it started from
     template: Template | None = None
+    matrices: str = "adamw"  # their update rule, which decides the moments that are stored
 
 
 def save_checkpoint(
@@ -110,6 +111,7 @@ class Checkpoint:
                 content["data_name"],
                 content["base"],
                 content["template"] and Template(**content["template"]),
+                content.get("matrices", "adamw"),
             )
             loss = content["validation_loss"]
             progress = Progress(

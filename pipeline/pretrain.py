@@ -14,13 +14,14 @@ from tenfold.model.weights import initial_weights
 from tenfold.pipeline import sample
 from tenfold.pipeline.checkpoint import Checkpoint, Lineage
 from tenfold.pipeline.shards import TokenSet, TokenStream
-from tenfold.pipeline.training.batches import Row, Rows, shuffled
+from tenfold.pipeline.training.batches import ALL_ROWS, Row, Rows, shuffled
 from tenfold.pipeline.training.config import TrainConfig
 from tenfold.pipeline.training.loop import Job
 from tenfold.pipeline.workdir import RunFolder
 
 DEFAULT_SEQUENCES = 16
 _SAMPLE_EPOCHS = 40  # one epoch of the bundled sample is two steps
+_RATE_BY_WIDTH = {"adamw": 0.4, "muon": 1.0}
 
 
 class TextWindows:
@@ -54,8 +55,8 @@ class TextWindows:
             self._epoch, self._order = epoch, shuffled(self.samples_per_epoch, self.seed, epoch)
         return Row(self.train.read(int(self._order[index]) * self.context, self.context + 1))
 
-    def step_rows(self, position: int) -> Rows:
-        return Rows([self._window(position + offset) for offset in range(self.samples_per_step)], self.context)
+    def step_rows(self, position: int, share: slice = ALL_ROWS) -> Rows:
+        return Rows([self._window(position + offset) for offset in range(self.samples_per_step)[share]], self.context)
 
     def validation_rows(self, steps: int) -> list[Rows]:
         return [validation_windows(self.validation, self.context, steps * self.samples_per_step)]
@@ -105,7 +106,13 @@ def pretraining_job(
     return Job(
         run,
         Lineage(
-            "pretrain", model, seed, tokens.fingerprint, tokens.manifest.source, base.fingerprint if base else None
+            "pretrain",
+            model,
+            seed,
+            tokens.fingerprint,
+            tokens.manifest.source,
+            base.fingerprint if base else None,
+            matrices=optimizer.matrices,
         ),
         tokens.tokenizer,
         data,
@@ -113,5 +120,5 @@ def pretraining_job(
         train,
         optimizer,
         default_epochs=_SAMPLE_EPOCHS if tokens.manifest.source == sample.LABEL else 1,
-        default_lr=0.4 / model.width,
+        default_lr=_RATE_BY_WIDTH[optimizer.matrices] / model.width,
     )

@@ -90,7 +90,16 @@ def fine_tuning(
     own = base.folder.parent.resolve() == run.path.resolve()
     job = Job(
         run,
-        Lineage("sft", model, seed, fingerprint, examples.source, None if own else base.fingerprint, template),
+        Lineage(
+            "sft",
+            model,
+            seed,
+            fingerprint,
+            examples.source,
+            None if own else base.fingerprint,
+            template,
+            optimizer.matrices,
+        ),
         tokenizer,
         data,
         base.weights,

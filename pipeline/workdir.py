@@ -59,6 +59,8 @@ class RunFolder:
         differences = held.model.differences(asked.model)[:3]
         if held.seed != asked.seed:
             differences.append(f"seed is {held.seed}, not {asked.seed}")
+        if held.matrices != asked.matrices:
+            differences.append(f"optimizer.matrices is {held.matrices}, not {asked.matrices}")
         if held.data != asked.data:
             key = "data.corpus" if held.stage == "pretrain" else "data.qa"
             same_name = held.data_name == asked.data_name

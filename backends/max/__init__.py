@@ -125,6 +125,11 @@ class MaxBackend:
             build = replace(build, config=replace(config, dropout=True), work="train", own_source=source)
         return self._compiled(replace(build, vendor_matmul=self.matmul == "vendor"))
 
+    def precompile_muon(self) -> Path:
+        self._check_build()
+        build = Build(None, "muon", self.precision, self.target, mojo_matmul=self.mojo_matmul)
+        return self._compiled(replace(build, vendor_matmul=self.matmul == "vendor"))
+
     def precompile_kernels(self, cases: Sequence[Case]) -> dict[Path, Build]:
         """The user's comes first, so that a mistake in it shows at once."""
         require_installed()
@@ -169,11 +174,13 @@ class MaxBackend:
             raise UnsupportedError("backend=max traces your model whole. Unset train.activation_checkpointing.")
         runtime = self._runtime(config, "train")
         from tenfold.backends.max.own_trainer import OwnTrainer
+        from tenfold.backends.max.runtime import Runtime
         from tenfold.backends.max.trainer import MaxTrainer
 
         if isinstance(config, OwnConfig):
             return OwnTrainer(runtime, config, state, spec)
-        return MaxTrainer(runtime, config, state, spec)
+        muon = Runtime(self.precompile_muon(), self.device) if spec.optimizer.matrices == "muon" else None
+        return MaxTrainer(runtime, config, state, spec, muon)
 
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
         runtime = self._runtime(config, "train")

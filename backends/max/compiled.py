@@ -37,7 +37,7 @@ class Build:
     """Everything that a compiled file depends on. Depth, batch and length are not among them."""
 
     config: ModelConfig | None
-    work: str  # "train" or "decode"; or "attention" or "kernels", which need no config
+    work: str  # "train" or "decode"; or "attention", "muon" or "kernels", which need no config
     precision: str
     target: str  # a GPU such as sm_90a or gfx1201, or this machine's CPU by name
     mojo_attention: bool = False

@@ -5,7 +5,7 @@ from tenfold.backends.max.decoding_programs import decoding_programs
 from tenfold.backends.max.operations import attention, attention_backward
 from tenfold.backends.max.own_programs import own_programs
 from tenfold.backends.max.tracing import Input, Program, Sizes, trace
-from tenfold.backends.max.training_programs import training_programs
+from tenfold.backends.max.training_programs import muon_programs, training_programs
 from tenfold.model.config import ModelConfig
 from tenfold.model.own.config import OwnConfig
 
@@ -30,7 +30,7 @@ def programs_for(
 ) -> list[Program]:
     """`fused` is the Mojo attention, and `gpu_kernels` the Mojo norm and loss."""
     if config is None:
-        return attention_programs(precision)
+        return muon_programs(DTYPES[precision]) if work == "muon" else attention_programs(precision)
     if isinstance(config, OwnConfig):
         return own_programs(config, precision)
     if work == "train":

@@ -98,6 +98,22 @@ def _tril(mask: Tensor, diagonal: int = 0) -> Tensor:
     return torch.logical_and(torch.arange(mask.size(-1)) <= rows, mask)
 
 
+def _add_product(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == alpha == 1:
+        return left @ right + bias
+    return (alpha * (left @ right).float() + beta * bias.float()).to(left.dtype)
+
+
+def _vector_norm(x: Tensor, order: float = 2, axes: Any = None, keep: bool = False, **_: Any) -> Any:
+    """Axis by axis, since one long sum would leave most of a GPU idle."""
+    if order != 2:
+        return NotImplemented
+    x = x * x
+    for axis in sorted((axis % x.ndim for axis in axes or range(x.ndim)), reverse=True):
+        x = x.sum(axis, keepdim=keep)
+    return x.sqrt()
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = dict(core_aten_decompositions())
     table |= get_decompositions([aten.addmm, aten.native_layer_norm_backward, aten.gelu_backward])
@@ -106,8 +122,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     # MAX has these itself, or a rule that is better than their parts.
     for kept in (aten.embedding_dense_backward, aten.silu, aten.split_with_sizes, aten.sum):
         table = {target: rule for target, rule in table.items() if target.overloadpacket is not kept}
-    table[aten.addmm.default] = lambda bias, left, right: left @ right + bias
-    return table
+    return table | {aten.addmm.default: _add_product, aten.linalg_vector_norm.default: _vector_norm}
 
 
 def trace(

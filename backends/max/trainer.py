@@ -8,11 +8,11 @@ import torch
 from max.driver import Buffer
 from torch import Tensor
 
-from tenfold.backends.flat import groups_by_decay
+from tenfold.backends.flat import FlatGroup, groups_by_decay
 from tenfold.backends.interface import Batch, StepResult, TrainerSpec, TrainState, count_targets
 from tenfold.backends.max import layout
 from tenfold.backends.max.runtime import Runtime
-from tenfold.backends.update import MOMENTS
+from tenfold.backends.update import MOMENTS, muon_scale
 from tenfold.model.config import ModelConfig
 from tenfold.model.weights import Weights, check_weights
 
@@ -61,7 +61,9 @@ class MaxEvaluator:
 class FlatState:
     """Weights, gradients and moments in flat buffers, and the step around a subclass's `_accumulate`."""
 
-    def __init__(self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> None:
+    def __init__(
+        self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec, muon: Runtime | None = None
+    ) -> None:
         check_weights(config, state.weights)
         self.run, self.spec, self.updates, self.carried = (
             run,
@@ -69,17 +71,32 @@ class FlatState:
             state.updates,
             (state.loss_scale, state.updates_at_scale),
         )
-        self.flat: dict[float, Buffers] = {}  # weights, gradients and both moments
         self.views: dict[str, dict[str, Tensor]] = {kind: {} for kind in ("weight", "gradient", *MOMENTS)}
-        for decay, group in groups_by_decay(state.weights, spec.optimizer).items():
-            tensors = [torch.zeros(group.shape, device=run.torch) for _ in self.views]
-            for views, flat in zip(self.views.values(), tensors, strict=True):
-                views |= group.views(flat)
-            self.flat[decay] = run.share(tensors)
+
+        def buffers(group: FlatGroup, kinds: Sequence[str]) -> Buffers:
+            tensors = {kind: torch.zeros(group.shape, device=run.torch) for kind in kinds}
+            for kind, flat in tensors.items():
+                self.views[kind] |= group.views(flat)
+            return run.share(tensors.values())
+
+        kinds, groups = list(self.views), groups_by_decay(state.weights, spec.optimizer)
+        self.flat = {decay: buffers(group, kinds) for decay, group in groups.items()}
+        self.flat_gradients = [gradient for _, gradient, *_moments in self.flat.values()]
+        matrices = {name: weight for name, weight in state.weights.items() if spec.optimizer.takes_muon(name, weight)}
+        if matrices:
+            self.flat_gradients.append(buffers(FlatGroup(matrices), kinds[:3])[1])
+        self.muon = muon
+        self.matrices: dict[torch.Size, list[Buffers]] = {}
+        for name, weight in matrices.items():
+            self.matrices.setdefault(weight.shape, []).append(run.share(self.views[kind][name] for kind in kinds[:3]))
+        self.moments = {
+            key: self.views[key.partition("/")[0]][name]
+            for key, name in spec.optimizer.moment_keys(state.weights).items()
+        }
         for name, weight in state.weights.items():
             self.views["weight"][name].copy_(weight)
-            for moment in MOMENTS if state.moments else ():
-                self.views[moment][name].copy_(state.moments[f"{moment}/{name}"])
+        for key in self.moments if state.moments else ():
+            self.moments[key].copy_(state.moments[key])
 
     def _accumulate(self, batch: Batch, scale: Buffer, number: int = 0) -> Buffer:
         """Adds the gradient of the step's micro-batch with this number, and gives its summed loss."""
@@ -93,7 +110,7 @@ class FlatState:
             self._clear()
 
     def _clear(self) -> None:
-        for _, gradient, *_moments in self.flat.values():
+        for gradient in self.flat_gradients:
             self.run("clear", gradient)
 
     def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
@@ -101,7 +118,7 @@ class FlatState:
         scale = run.send(torch.tensor([1 / targets]))
         losses = [self._accumulate(batch, scale, number) for number, batch in enumerate(batches)]
         squares = run.send(torch.zeros(1))
-        for _, gradient, *_moments in self.flat.values():
+        for gradient in self.flat_gradients:
             (squares,) = run("add_squares", gradient, squares)
         norm = math.sqrt(float(run.read(squares)))
         if math.isfinite(norm):
@@ -109,19 +126,31 @@ class FlatState:
             for decay, state in self.flat.items():
                 controls = [lr, self.updates, config.beta1, config.beta2, config.eps, decay, config.clip or math.inf]
                 run("update", squares, run.send(torch.tensor(controls)), *state)
+            self._update_matrices(squares, lr)
         self._clear()
         return StepResult(_total(self.run, losses) / targets, norm)
+
+    def _update_matrices(self, squares: Buffer, lr: float) -> None:
+        config = self.spec.optimizer
+        for shape, states in self.matrices.items():
+            assert self.muon is not None
+            controls = [lr, config.momentum, muon_scale(shape), config.weight_decay, config.clip or math.inf]
+            sent = self.run.send(torch.tensor(controls))
+            for state in states:
+                self.muon("tall" if shape[0] > shape[1] else "wide", squares, sent, *state)
 
     def state(self) -> TrainState:
         self.run.hand_over()
         weights = {name: view.to("cpu", copy=True) for name, view in self.views["weight"].items()}
-        moments = {f"{m}/{name}": view.to("cpu", copy=True) for m in MOMENTS for name, view in self.views[m].items()}
+        moments = {key: view.to("cpu", copy=True) for key, view in self.moments.items()}
         return TrainState(weights, moments, self.updates, *self.carried)
 
 
 class MaxTrainer(FlatState, MaxEvaluator):
-    def __init__(self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> None:
-        FlatState.__init__(self, run, config, state, spec)
+    def __init__(
+        self, run: Runtime, config: ModelConfig, state: TrainState, spec: TrainerSpec, muon: Runtime | None = None
+    ) -> None:
+        FlatState.__init__(self, run, config, state, spec, muon)
         MaxEvaluator.__init__(self, run, config, self.views["weight"])
         self.gradients = split_by_program(config, run, self.views["gradient"], config.tied_embeddings)
         self._claim_memory()

@@ -19,10 +19,11 @@ from tenfold.backends.max.gpu_operations import fold_residual_gradients, ours, s
 from tenfold.backends.max.operations import mojo_attention
 from tenfold.backends.max.parts import TOKENS, Part, Tensors, hidden_states, placement
 from tenfold.backends.max.tracing import Input, Program, Sizes, ancestors, aten, trace
-from tenfold.backends.update import OptimizerConfig, adamw, clip_divisor
+from tenfold.backends.update import OptimizerConfig, adamw, clip_divisor, muon_direction
 from tenfold.model.config import ModelConfig
 
 CONTROLS = ("lr", "update", "beta1", "beta2", "eps", "decay", "clip")  # what the update program reads from one tensor
+MUON_CONTROLS = ("lr", "momentum", "scale", "decay", "clip")
 
 # The forward pass keeps these. The backward pass recomputes the rest, which fuses into its own kernels.
 _WORTH_KEEPING = (aten.mm, aten.bmm, aten._softmax, aten.gelu)
@@ -111,8 +112,16 @@ def _head_programs(part: Part, config: ModelConfig) -> list[Program]:
     ]
 
 
+def _rule(names: Sequence[str], controls: Tensor) -> Any:
+    """Every setting comes as a tensor, so that changing one compiles nothing."""
+    return SimpleNamespace(**dict(zip(names, controls.split(1), strict=True)))
+
+
+def _clipped(gradient: Tensor, squares: Tensor, limit: Tensor) -> Tensor:
+    return gradient / clip_divisor(squares.sqrt() / limit, OptimizerConfig(clip=1.0))
+
+
 def update_programs() -> list[Program]:
-    """They take every setting as a tensor, so that changing one compiles nothing."""
     flat, sizes = Input(("chunks", *CHUNK)), Sizes(CHUNK)
 
     def add_squares(gradient: Tensors, total: Tensors) -> list[Tensors]:
@@ -120,9 +129,9 @@ def update_programs() -> list[Program]:
 
     def update(given: Tensors, state: Tensors) -> list[Tensors]:
         (squares, controls), (weight, gradient, *moments) = given, state
-        rule: Any = SimpleNamespace(**dict(zip(CONTROLS, controls.split(1), strict=True)))
+        rule = _rule(CONTROLS, controls)
         rule.decay_for = lambda parameter: rule.decay
-        clipped = gradient / clip_divisor(squares.sqrt() / rule.clip, OptimizerConfig(clip=1.0))
+        clipped = _clipped(gradient, squares, rule.clip)
         weight, moments = adamw(weight, clipped, (moments[0], moments[1]), rule.lr, rule.update, rule)  # type: ignore[assignment]
         return [[weight, *moments]]
 
@@ -135,6 +144,25 @@ def update_programs() -> list[Program]:
         Program("update", sizes, [*given, *state], [], stores),
         Program("clear", sizes, [dirty], [], {dirty: zeros}),
     ]
+
+
+def muon_programs(dtype: torch.dtype) -> list[Program]:
+    """For one matrix of any size, so that one build serves every model."""
+    sizes = Sizes([])
+    assert sizes.traced("short") < sizes.traced("long")
+
+    def update(given: Tensors, state: Tensors) -> list[Tensors]:
+        (squares, controls), (weight, gradient, mean) = given, state
+        rule = _rule(MUON_CONTROLS, controls)
+        direction, mean = muon_direction(_clipped(gradient, squares, rule.clip), mean, rule, dtype)
+        return [[weight - rule.lr * (rule.scale * direction + rule.decay * weight), mean]]
+
+    programs = []
+    for name, shape in (("wide", ("short", "long")), ("tall", ("long", "short"))):
+        groups = [[Input((1,)), Input((len(MUON_CONTROLS),))], [Input(shape)] * 3]
+        (given, state), (updated,) = trace(update, groups, sizes)
+        programs.append(Program(name, sizes, [*given, *state], [], dict(zip(state[::2], updated, strict=True))))
+    return programs
 
 
 def training_programs(config: ModelConfig, precision: str, fused: bool, gpu_kernels: bool = False) -> list[Program]:

@@ -83,7 +83,7 @@ class OwnBackend:
         model.run = lowered(model.plain, self.style.compiled, self.fuse, self.device.is_gpu)
         return model
 
-    def _training_model(self, config: Any, state: TrainState, spec: TrainerSpec) -> tuple[Any, StepStyle]:
+    def training_model(self, config: Any, state: TrainState, spec: TrainerSpec) -> tuple[Any, StepStyle]:
         model = self._model(config, state.weights)
         if spec.activation_checkpointing:
             require(
@@ -97,7 +97,7 @@ class OwnBackend:
         return model, replace(self.style, captured=self._captures(config))
 
     def trainer(self, config: Any, state: TrainState, spec: TrainerSpec) -> Trainer:
-        model, style = self._training_model(config, state, spec)
+        model, style = self.training_model(config, state, spec)
         return OwnTrainer(model, state, spec, self.device, self.autocast, style)
 
     def evaluator(self, config: Any, weights: Weights) -> Evaluator:

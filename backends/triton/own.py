@@ -57,7 +57,7 @@ class TritonOwnBackend(OwnBackend):
     def trainer(self, config: Any, state: TrainState, spec: TrainerSpec) -> Trainer:
         from tenfold.backends.triton.optimizer import FlatAdamW
 
-        model, style = self._training_model(config, state, spec)
+        model, style = self.training_model(config, state, spec)
         optimizer = FlatAdamW(config, state, spec.optimizer, torch.float32, self.device.torch, None)
         for name, parameter in model.named_parameters():
             parameter.data, parameter.grad = optimizer.weights[name], optimizer.gradients[name]

@@ -56,6 +56,7 @@ def run_gate(
     quick: bool = False,
     seed: int = 0,
     activation_checkpointing: bool = False,
+    matrices: str = "adamw",
 ) -> GateResult:
     """`quick` keeps the model's width and switches but two layers, and on a CPU uses short sequences."""
     backend.check(work)
@@ -67,7 +68,7 @@ def run_gate(
         length = length if device.is_gpu else min(length, _QUICK_CPU_LENGTH)
     if work == "train":
         _require_host_memory(backend, config, length, activation_checkpointing)
-    trial = make_trial(config, length, seed, activation_checkpointing)
+    trial = make_trial(config, length, seed, activation_checkpointing, matrices)
     observe, refer = _SIDES[work]
     reference = refer(trial, device)
     sides, yardstick = [], "bf16" if backend.precision == "fp8" else backend.precision  # eager has no FP8

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from tenfold.backends.device import Device
 from tenfold.backends.eager import set_attention
 from tenfold.backends.interface import Batch, count_targets
-from tenfold.backends.update import MOMENTS, adamw, clip_divisor, gradient_norm
+from tenfold.backends.update import MOMENTS, adamw, clip_divisor, gradient_norm, muon
 from tenfold.experiments.gate.trial import Trial
 from tenfold.model.operations import IGNORE, written_out_attention
 from tenfold.model.transformer import Transformer
@@ -64,10 +64,16 @@ def training_reference(trial: Trial, device: Device) -> Reference:
         with torch.no_grad():
             for name, parameter in parameters.items():
                 gradient = gradients.pop(name) / clip_divisor(norm, config)
-                moments = (means[name].to(device.torch), squares[name].to(device.torch))
-                updated, moments = adamw(parameter, gradient, moments, lr, update, config)
+                mean = means[name].to(device.torch)
+                if config.takes_muon(name, parameter):
+                    updated, mean = muon(parameter, gradient, mean, lr, config)
+                    squares.pop(name, None)
+                else:
+                    moments = (mean, squares[name].to(device.torch))
+                    updated, (mean, square) = adamw(parameter, gradient, moments, lr, update, config)
+                    squares[name] = square.cpu()
                 parameter.copy_(updated)
-                means[name], squares[name] = moments[0].cpu(), moments[1].cpu()
+                means[name] = mean.cpu()
         if update == 1:
             reference["gradients"] = dict(means)
     return reference | {

@@ -33,7 +33,9 @@ class Trial:
         return length - min(_DECODED_TOKENS, length // 2)
 
 
-def make_trial(config: ModelConfig, length: int, seed: int, activation_checkpointing: bool) -> Trial:
+def make_trial(
+    config: ModelConfig, length: int, seed: int, activation_checkpointing: bool, matrices: str = "adamw"
+) -> Trial:
     generator = torch.Generator().manual_seed(seed)
     shape = Shape(2, length)
 
@@ -45,7 +47,8 @@ def make_trial(config: ModelConfig, length: int, seed: int, activation_checkpoin
     # An eps near the gradient's size makes the update smooth in it. With a tiny one, Adam turns rounding noise on a
     # zero gradient into a full step, and nothing could be compared.
     eps = 0.5 * _CLIP / parameter_count(config) ** 0.5
-    spec = TrainerSpec((shape,), OptimizerConfig(eps=eps, weight_decay=1.0, clip=_CLIP), activation_checkpointing)
+    optimizer = OptimizerConfig(eps=eps, weight_decay=1.0, clip=_CLIP, matrices=matrices)
+    spec = TrainerSpec((shape,), optimizer, activation_checkpointing)
     # Unequal numbers of targets show a wrong weighting of micro-batches.
     steps = [([batch(0.0), batch(0.75)], _RATES[0]), *(([batch(0.25)], rate) for rate in _RATES[1:])]
     return Trial(config, _random_weights(config, generator), spec, steps, batch(0.5))
@@ -96,7 +99,7 @@ def observe_training(backend: Backend, trial: Trial) -> Iterator[Observation]:
 
 
 def _moment(state: TrainState, moment: str) -> dict[str, Tensor]:
-    return {name: state.moments[f"{moment}/{name}"] for name in state.weights}
+    return {name: state.moments[f"{moment}/{name}"] for name in state.weights if f"{moment}/{name}" in state.moments}
 
 
 def observe_decoding(backend: Backend, trial: Trial) -> Iterator[Observation]:

@@ -10,6 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from tenfold.experiments.records import Record
+from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import Ratio, interval, label, leading, rung_name, speed
 from tenfold.experiments.report.tables import TIMED_STAGES, newest_profiles, newest_races
 from tenfold.experiments.report.verdict import training_race
@@ -95,6 +96,22 @@ def _losses(records: Sequence[Record]) -> Figure | None:
     return figure
 
 
+def _learning(records: Sequence[Record]) -> Figure | None:
+    if (found := learning.trials(records)) is None:
+        return None
+    figure = _figure(3.8)
+    series: dict[str, list[Record]] = {}
+    for run in found.runs:
+        series.setdefault(_plain(f"{learning.learner(run)}, {label(run)}"), []).append(run)
+    axes = figure.subplots()
+    for name, runs in series.items():
+        axes.plot(list(map(learning.seconds, runs)), list(map(learning.loss, runs)), "o", label=name)
+    axes.axhline(learning.loss(found.reference), color=_COLOURS[5], linestyle=":", label="The target")
+    axes.set(xlabel="Seconds in steps; each point is a whole run", ylabel="Final validation loss", xlim=(0, None))
+    figure.legend(loc="outside lower center", ncols=2, fontsize="small")
+    return figure
+
+
 def _profile(records: Sequence[Record]) -> Figure | None:
     if not (profiles := newest_profiles(records)):
         return None
@@ -114,6 +131,7 @@ _PLOTS: dict[str, tuple[str, Callable[[Sequence[Record]], Figure | None]]] = {
     "ladder": ("Training speed after each change", _ladder),
     "speeds": ("Speed by stage and backend", _speeds),
     "loss": ("Loss against time", _losses),
+    "learning": ("Time to a validation loss", _learning),
     "profile": ("A step's time by kind of work", _profile),
 }
 

@@ -26,6 +26,10 @@ def label(record: Record) -> str:
     return " ".join(filter(None, (record.backend, record.variant, record.precision)))
 
 
+def with_muon(record: Record) -> bool:
+    return record.config.get("optimizer", {}).get("matrices") == "muon"
+
+
 def rung(record: Record) -> str:
     return str(record.config.get("rung") or "")
 
@@ -83,7 +87,9 @@ class Race:
         first = self.first
         if first.stage == "infer":
             return f"{first.model}, batch {first.tokens_per_step}"
-        return f"{first.model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step"
+        model = first.model + " with Muon" * with_muon(first)
+        ranks = f", {first.world_size} ranks" * (first.world_size > 1)
+        return f"{model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step{ranks}"
 
     def default(self, backend: str, precision: str | None = None) -> Record | None:
         plain = (
@@ -127,6 +133,7 @@ def races(records: Iterable[Record], stage: str) -> list[Race]:
                 record.world_size,
                 storage.digest(record.config.get("model")),
                 record.tokens_per_step,
+                with_muon(record),
             )
             groups.setdefault(work, {})[label(record)] = record
     return [Race(list(group.values())) for group in groups.values()]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from tenfold.experiments.records import Record
+from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import Race, Ratio, counts, interval, label, races, rung_name, speed
 from tenfold.experiments.report.verdict import training_race
 from tenfold.experiments.timing import median_rate
@@ -104,6 +105,25 @@ def _scaling(records: Sequence[Record]) -> Rows:
     return rows
 
 
+def _time_to_loss(records: Sequence[Record]) -> Rows:
+    if (found := learning.trials(records)) is None:
+        return []
+    return [
+        {
+            "Model": learning.learner(run),
+            "Backend": label(run),
+            "Peak rate": f"{run.metrics['lr']:.2g}",
+            "Tokens": f"{learning.tokens(run):,}",
+            "Passes over the text": f"{run.metrics['epochs']:.2g}",
+            "Tokens/s": _tokens_per_s(run),
+            "Seconds in steps": f"{learning.seconds(run):,.1f}",
+            "Validation loss": f"{learning.loss(run):.4f}",
+            "Target": "sets it" if run is found.reference else "reached" if found.reaches(run) else "missed",
+        }
+        for run in found.runs
+    ]
+
+
 def newest_profiles(records: Sequence[Record]) -> list[Record]:
     return list({(r.model, label(r)): r for r in records if r.status == "ok" and r.raw.get("parts")}.values())
 
@@ -177,6 +197,7 @@ def _not_run(records: Sequence[Record]) -> Rows:
 _TABLES: dict[str, tuple[str, Callable[[Sequence[Record]], Rows]]] = {
     "ladder": ("One change at a time", _ladder),
     "speeds": ("Speed by stage and backend", _speeds),
+    "time-to-loss": ("Time to a validation loss", _time_to_loss),
     "scaling": ("The winner by size", _scaling),
     "profile": ("Where a step's time goes", _profile),
     "kernels": ("Single kernels", _kernels),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tenfold.experiments.records import REMEDIED, Record
+from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import (
     Race,
     Ratio,
@@ -49,7 +50,7 @@ def verdict(records: Sequence[Record]) -> list[Finding]:
     ]
     if race:
         findings += [_ceiling(race, records), _payback(race, records), _command(race)]
-    return [*findings, _decoding(records), *_warnings(records)]
+    return [*findings, *_learning(records), _decoding(records), *_warnings(records)]
 
 
 def _ends(race: Race) -> tuple[Record, Record]:
@@ -176,6 +177,16 @@ def _command(race: Race) -> Finding:
     words += [f"backend.{key}={str(options[key]).lower()}" for key in changed if key in options]
     text = "The fastest." if choice is best else f"It ties with the fastest, {label(best)}, and needs less."
     return Finding("What to use", text, shlex.join(words))
+
+
+def _learning(records: Sequence[Record]) -> list[Finding]:
+    if (found := learning.trials(records)) is None:
+        return [Finding("Time to a loss", "Unmeasured.", f"tenfold experiment={learning.EXPERIMENT}")]
+    return [
+        Finding("Time to a loss", learning.target_text(found)),
+        Finding("The recipe's gain", learning.recipe_text(found)),
+        Finding("The backend's gain, and both", learning.combined_text(found)),
+    ]
 
 
 def _decoding(records: Sequence[Record]) -> Finding:

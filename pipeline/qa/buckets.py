@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tenfold.backends.interface import Shape
 from tenfold.errors import require
 from tenfold.model.config import round_up
-from tenfold.pipeline.training.batches import Row, Rows, shuffled
+from tenfold.pipeline.training.batches import ALL_ROWS, Row, Rows, shuffled
 
 _MAX_SHAPES = 4  # each one is compiled
 _SHAPE_MUST_SAVE = 0.03  # of all the padded tokens
@@ -72,11 +72,12 @@ class LengthBuckets:
             start += capacity[length]
         return [steps[index] for index in shuffled(len(steps), self.seed + 1, epoch)]
 
-    def step_rows(self, position: int) -> Rows:
+    def step_rows(self, position: int, share: slice = ALL_ROWS) -> Rows:
         epoch, index = divmod(position, self.samples_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._steps = epoch, self._plan(epoch)
-        return self._steps[index]
+        rows, length = self._steps[index]
+        return Rows(rows[share], length)
 
     def validation_rows(self, steps: int) -> list[Rows]:
         """All of the held-out examples: they are few."""

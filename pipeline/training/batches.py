@@ -11,6 +11,7 @@ from tenfold.backends.interface import Batch, Shape
 from tenfold.model.operations import IGNORE
 
 _OVERHEAD_TOKENS = 1024  # roughly what one more micro-batch costs: a pass over the weights and gradients
+ALL_ROWS = slice(None)
 
 
 class Row(NamedTuple):
@@ -38,7 +39,8 @@ class TrainingData(Protocol):
     tokens_per_epoch: int
     step_shapes: list[Shape]
 
-    def step_rows(self, position: int) -> Rows: ...
+    def step_rows(self, position: int, share: slice = ...) -> Rows:
+        """`share` picks one rank's rows, and no others are read."""
 
     def validation_rows(self, steps: int) -> list[Rows]: ...
 

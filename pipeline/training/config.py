@@ -31,12 +31,21 @@ class TrainConfig:
     # Makes the run a benchmark: it stops after this much time in steps, may repeat text, and scores and saves nothing.
     benchmark_seconds: float | None = None
 
+    decay_fraction: float = 0.4  # with decay=wsd: the share of the run, at its end, in which the rate falls
+    save: bool = True  # false is for trials that only compare losses
+
+    parallel: str | None = None  # under torchrun: ddp or fsdp; unset: ddp if there are several ranks
+    cpu_offload: bool = False  # with fsdp: weights, gradients and moments stay in the host's memory
+
     def __post_init__(self) -> None:
         require_positive("train.", self, "steps", "tokens", "epochs", "max_hours", "tokens_per_step", "micro_batch")
         require_positive("train.", self, "lr", "eval_every", "eval_steps", "save_every", "keep", "benchmark_seconds")
-        require_choice("train.decay", self.decay, ("cosine", "linear", "constant"))
+        require_choice("train.decay", self.decay, ("cosine", "linear", "constant", "wsd"))
+        require(0 < self.decay_fraction <= 1, "train.decay_fraction must be above 0 and at most 1.")
         require((self.warmup_steps or 0) >= 0, "train.warmup_steps must be 0 or more.")
         require(0 <= self.final_lr_fraction <= 1, "train.final_lr_fraction must be between 0 and 1.")
+        require_choice("train.parallel", self.parallel or "ddp", ("ddp", "fsdp"))
+        require(self.parallel == "fsdp" or not self.cpu_offload, "train.cpu_offload needs train.parallel=fsdp.")
         given = [f"train.{name}" for name in ("steps", "tokens", "epochs") if getattr(self, name) is not None]
         require(len(given) <= 1, f"{' and '.join(given)} each set the run's length. Keep one.")
 
@@ -47,5 +56,10 @@ def learning_rate(step: int, total: int, peak: float, config: TrainConfig) -> fl
     if step <= warmup:
         return peak * step / warmup
     done = (step - 1 - warmup) / max(1, total - 1 - warmup)
-    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[config.decay]
+    left = {
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "linear": 1 - done,
+        "constant": 1.0,
+        "wsd": min(1.0, (total - step) / max(1, min(config.decay_fraction * total, total - 1 - warmup))),
+    }[config.decay]
     return peak * (config.final_lr_fraction + (1 - config.final_lr_fraction) * left)

@@ -12,6 +12,16 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tenfold.console import say
 
 
+class NoCurves:
+    """For the ranks that do not write."""
+
+    def add(self, step: int, scalars: dict[str, float]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class Curves:
     """Writes in the caller's thread. The usual writer has its own, which a full disk kills with a traceback."""
 

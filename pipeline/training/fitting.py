@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tenfold.backends.device import GIB, is_out_of_memory
 from tenfold.backends.interface import Backend, Batch, Shape, Trainer, TrainerSpec, TrainState
+from tenfold.backends.parallel import ranks_of, state_share
 from tenfold.backends.update import OptimizerConfig
 from tenfold.console import say
 from tenfold.errors import UserError
@@ -28,10 +29,14 @@ class FittedTrainer:
         return [batch for rows, length in groups for batch in micro_batches(rows, self.shapes[length])]
 
 
+def _state_bytes(backend: Backend, model: ModelConfig) -> int:
+    return int(state_share(backend) * _STATE_BYTES_PER_PARAMETER * parameter_count(model))
+
+
 def require_room_for_state(backend: Backend, model: ModelConfig) -> None:
     """Checked before any weights are made, since merely making too many can get the process killed."""
     backend.device.release()
-    free, needed = backend.device.free_bytes(), _STATE_BYTES_PER_PARAMETER * parameter_count(model)
+    free, needed = backend.device.free_bytes(), _state_bytes(backend, model)
     if needed > free:
         raise _out_of_memory(backend, free, needed, [])
 
@@ -48,7 +53,9 @@ def fit_trainer(
     """Estimate, then try. A trainer claims its memory as it is built, so a wrong estimate only costs another try."""
     device, longest = backend.device, max(shape.length for shape in steps)
     device.release()
-    free, fixed = device.free_bytes(), _STATE_BYTES_PER_PARAMETER * parameter_count(model)
+    ranks = ranks_of(backend)
+    steps = [Shape(-(-step.rows // ranks.size), step.length) for step in steps]
+    free, fixed = int(min(ranks.gather(device.free_bytes()))), _state_bytes(backend, model)
     per_token = backend.activation_bytes(model, train.activation_checkpointing)
     tokens = int(_HEADROOM * (free - fixed) / per_token)
     # A CPU gives no error to catch: the kernel kills the process, so the estimate has to decide.
@@ -68,7 +75,11 @@ def fit_trainer(
                 raise
         device.release()  # only here: inside the handler, the traceback still holds the tensors
         largest = max(shapes.values(), key=lambda shape: shape.rows * shape.length)
-        if train.micro_batch or largest.rows == 1:
+        if ranks.size > 1:  # the others are waiting inside a step, and cannot start again
+            fixes = [f"set train.micro_batch below {largest.rows}"] * (largest.rows > 1) + fixes[
+                (train.micro_batch or 1) > 1 :
+            ]
+        if train.micro_batch or largest.rows == 1 or ranks.size > 1:
             raise _out_of_memory(backend, free, fixed + largest.rows * largest.length * per_token, fixes)
         tokens = largest.rows * largest.length * 3 // 4
         say(f"A micro-batch of {largest.rows} x {largest.length} did not fit; trying a smaller one.")

@@ -4,12 +4,14 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tenfold import storage
 from tenfold.backends.interface import Backend, Shape, TrainState
+from tenfold.backends.parallel import ranks_of
+from tenfold.backends.ranks import Ranks
 from tenfold.backends.update import OptimizerConfig
 from tenfold.console import progress_bar, say
 from tenfold.errors import require
@@ -18,9 +20,9 @@ from tenfold.model.weights import Weights, parameter_count
 from tenfold.pipeline.checkpoint import Lineage, Progress, save_checkpoint
 from tenfold.pipeline.interrupts import StopRequest, deferred_signals
 from tenfold.pipeline.tokenizer import Tokenizer
-from tenfold.pipeline.training.batches import TrainingData
+from tenfold.pipeline.training.batches import Rows, TrainingData
 from tenfold.pipeline.training.config import TrainConfig, learning_rate
-from tenfold.pipeline.training.curves import Curves
+from tenfold.pipeline.training.curves import Curves, NoCurves
 from tenfold.pipeline.training.fitting import FittedTrainer, fit_trainer, require_room_for_state
 from tenfold.pipeline.workdir import RunFolder
 
@@ -68,9 +70,16 @@ def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda:
     """Start, resume or extend the job's run. `before_start` is called once it is certain that there is work to do."""
     deadline = time.monotonic() + 3600 * (job.train.max_hours or math.inf)
     backend.check("train")
-    with storage.locked(job.run.path, busy_fix=_BUSY_FIX):
-        storage.remove_unfinished(job.run.path)
+    ranks = ranks_of(backend)
+    with storage.locked(job.run.path, busy_fix=_BUSY_FIX) if ranks.leads else nullcontext():
+        if ranks.leads:
+            storage.remove_unfinished(job.run.path)
+        ranks.wait_for_all()
         latest = job.run.latest()
+        require(
+            len(set(ranks.gather(latest.progress.step if latest else 0))) == 1,
+            f"The ranks see different checkpoints in {job.run.path}. Put workdir on a disk that they all share.",
+        )
         if latest:
             job.run.check_same(latest.lineage, job.lineage)
         progress = latest.progress if latest else Progress()
@@ -79,7 +88,8 @@ def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda:
         require_room_for_state(backend, job.model)
         state = latest.train_state() if latest else TrainState(job.starting_weights())
         if progress.step >= result.total_steps:
-            job.run.prune(job.train.keep)  # a kill may have come between the last save and its pruning
+            if ranks.leads:
+                job.run.prune(job.train.keep)  # a kill may have come between the last save and its pruning
             say(
                 f"{job.run.path} has already finished, at step {progress.step:,}. "
                 "Raise train.steps to extend it, or start another with run=NAME."
@@ -98,10 +108,10 @@ def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda:
         )
         del state
         result.startup_seconds, result.micro_shapes = time.perf_counter() - started, list(fitted.shapes.values())
-        curves = Curves(job.run.path / "tensorboard", progress.step + 1 if latest else 0)
+        curves = Curves(job.run.path / "tensorboard", progress.step + 1 if latest else 0) if ranks.leads else NoCurves()
         with closing(curves), deferred_signals() as stop:
             lineage = latest.lineage if latest else job.lineage
-            _Sitting(job, lineage, fitted, curves, result, progress.position).run(stop, deadline)
+            _Sitting(job, lineage, fitted, curves, result, progress.position, ranks).run(stop, deadline)
         return result
 
 
@@ -122,9 +132,10 @@ class _Sitting:
     job: Job
     lineage: Lineage
     fitted: FittedTrainer
-    curves: Curves
+    curves: Curves | NoCurves
     result: TrainResult
     position: int
+    ranks: Ranks
 
     def run(self, stop: StopRequest, deadline: float) -> None:
         config, result = self.job.train, self.result
@@ -150,27 +161,39 @@ class _Sitting:
                 if len(result.losses) == min(_STEPS_BEFORE_ESTIMATE, result.total_steps - result.first_step + 1):
                     self._estimate()
                 due = step == result.total_steps or step % config.save_every == 0
-                loss = self._validate() if (due or step % config.eval_every == 0) and not stop.signal else None
-                if step < result.total_steps and (stop.signal or time.monotonic() > deadline):
-                    result.stopped_by = "signal" if stop.signal else "time limit"
-                if due or result.stopped_by:
+                signal = self._signal(stop)
+                loss = self._validate() if (due or step % config.eval_every == 0) and not signal else None
+                signal, is_late = self._signal(stop), any(self.ranks.gather(time.monotonic() > deadline))
+                if step < result.total_steps and (signal or is_late):
+                    result.stopped_by = "signal" if signal else "time limit"
+                if config.save and (due or result.stopped_by):
                     self._save(loss)
-        result.signal = stop.signal
-        if result.stopped_by:
+        result.signal = self._signal(stop)
+        if not config.save:
+            result.checkpoint = None
+            say(f"Ended at step {result.last_step:,}. With train.save=false, nothing was saved.")
+        elif result.stopped_by:
             cause = "train.max_hours" if result.stopped_by == "time limit" else "request"
             say(f"Stopped by {cause}, and saved {result.checkpoint}. The same command resumes.")
         else:
             say(f"Finished, and saved {result.checkpoint}.")
 
+    def _signal(self, stop: StopRequest) -> int | None:
+        """Any rank's: they must all stop at the same step."""
+        return int(max(self.ranks.gather(stop.signal or 0))) or None
+
     def _benchmark(self, stop: StopRequest, seconds: float) -> None:
         result = self.result
         with progress_bar(desc="benchmark", total=result.total_steps, initial=result.last_step, unit="step") as bar:
-            while result.last_step < result.total_steps and not stop.signal:
+            while result.last_step < result.total_steps and not self._signal(stop):
                 self._step()
                 bar.update()
-                if len(result.losses) >= _FEWEST_BENCHMARK_STEPS and sum(result.step_seconds) > seconds:
+                if (
+                    len(result.losses) >= _FEWEST_BENCHMARK_STEPS
+                    and max(self.ranks.gather(sum(result.step_seconds))) > seconds
+                ):
                     break
-        result.signal, result.checkpoint = stop.signal, None
+        result.signal, result.checkpoint = self._signal(stop), None
         say(f"Steps timed: {len(result.losses):,}. A benchmark saves nothing; unset train.benchmark_seconds to train.")
 
     def _step(self) -> float:
@@ -178,18 +201,23 @@ class _Sitting:
         job, result, started = self.job, self.result, time.perf_counter()
         step = result.last_step + 1
         lr = learning_rate(step, result.total_steps, job.train.lr or job.default_lr, job.train)
-        rows = job.data.step_rows(self.position)
+        rows = (
+            job.data.step_rows(self.position, self.ranks.share)
+            if self.ranks.size > 1
+            else job.data.step_rows(self.position)
+        )
         batches = self.fitted.batches([rows])
         loss, grad_norm = self.fitted.trainer.step(batches, lr)
         self._require_finite(loss + grad_norm, f"The loss or its gradient is NaN or infinite at step {step:,}")
-        rate = rows.tokens / (time.perf_counter() - started)
+        tokens = int(sum(self.ranks.gather(rows.tokens)))
+        rate = tokens / (time.perf_counter() - started)
         scalars = {"train/loss": loss, "train/lr": lr, "train/grad_norm": grad_norm, "train/tokens_per_s": rate}
         self.curves.add(step, scalars)
         self.position += job.data.samples_per_step
         result.last_step = step
         result.losses.append(loss)
-        result.step_tokens.append(rows.tokens)
-        result.padded_tokens += sum(batch.inputs.numel() for batch in batches)
+        result.step_tokens.append(tokens)
+        result.padded_tokens += int(sum(self.ranks.gather(sum(batch.inputs.numel() for batch in batches))))
         result.step_seconds.append(time.perf_counter() - started)
         result.stepping = result.stepping[0] or time.perf_counter(), time.perf_counter()
         return rate
@@ -210,9 +238,10 @@ class _Sitting:
         say(f"Expect about {hours:,.2f} hours{minutes}, at {rate:,.0f} tokens/s.")
 
     def _validate(self) -> float | None:
-        batches = self.fitted.batches(self.job.data.validation_rows(self.job.train.eval_steps))
-        if not batches:
+        groups = self.job.data.validation_rows(self.job.train.eval_steps)
+        if not any(group.rows for group in groups):
             return None
+        batches = self.fitted.batches([Rows(rows[self.ranks.share], length) for rows, length in groups])
         step, loss = self.result.last_step, self.fitted.trainer.evaluate(batches)
         self._require_finite(loss, f"The validation loss is NaN or infinite at step {step:,}")
         self.result.validation.append((step, loss))
@@ -223,6 +252,9 @@ class _Sitting:
     def _save(self, validation_loss: float | None) -> None:
         job, step = self.job, self.result.last_step
         folder, progress = job.run.folder_for(step), Progress(step, self.position, validation_loss, time.time())
-        save_checkpoint(folder, self.lineage, progress, self.fitted.trainer.state(), job.tokenizer)
+        state = self.fitted.trainer.state()
+        if self.ranks.leads:
+            save_checkpoint(folder, self.lineage, progress, state, job.tokenizer)
+            job.run.prune(job.train.keep)
+        self.ranks.wait_for_all()
         self.result.checkpoint = folder
-        job.run.prune(job.train.keep)

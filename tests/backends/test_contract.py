@@ -22,6 +22,8 @@ training_backends = pytest.mark.parametrize("name", backends("onnx"))
 
 SHAPE, SHORT = Shape(2, 24), Shape(3, 8)
 SPEC = TrainerSpec((SHAPE,), OptimizerConfig(eps=1e-4, clip=0.5))
+MUON = replace(SPEC, optimizer=replace(SPEC.optimizer, matrices="muon"))
+both_rules = pytest.mark.parametrize("spec", [SPEC, MUON], ids=["adamw", "muon"])
 WEIGHTS = random_weights(GPT2_STYLE)
 
 
@@ -79,6 +81,12 @@ def test_passes_the_gate_in_bf16_with_activation_checkpointing(name, device):
     assert_gate_passes(create_backend(name, open_device(device), "bf16"), LLAMA_STYLE, activation_checkpointing=True)
 
 
+@training_backends
+def test_passes_the_gate_with_muon(name, device):
+    result = run_gate(create_backend(name, open_device(device)), GPT2_STYLE, "train", matrices="muon")
+    assert result.passed, result.table()
+
+
 @pytest.mark.parametrize("name", backends("onnx", "max"))
 def test_passes_the_gate_in_fp16_with_activation_checkpointing(name, device):
     backend = create_backend(name, open_device(device), "fp16")
@@ -115,10 +123,11 @@ def test_steps_of_mixed_shapes_match_a_plain_pytorch_loop(name, device):
 
 
 @training_backends
-def test_state_moves_to_and_from_another_backend(name, device):
-    unbroken, state = trainer("eager", "cpu"), TrainState(WEIGHTS)
+@both_rules
+def test_state_moves_to_and_from_another_backend(name, device, spec):
+    unbroken, state = trainer("eager", "cpu", spec=spec), TrainState(WEIGHTS)
     for step, (backend, where) in enumerate([("naive", "cpu"), (name, device), ("eager", "cpu")]):
-        moved = trainer(backend, where, state)
+        moved = trainer(backend, where, state, spec)
         torch.testing.assert_close(dict(moved.state().weights), dict(state.weights), atol=0, rtol=0)  # no warm-up shows
         moved.step([batch(step)], 1e-2)
         unbroken.step([batch(step)], 1e-2)
@@ -133,10 +142,11 @@ def test_a_step_with_no_targets_has_no_loss(name, device):
 
 
 @training_backends
-def test_a_nan_changes_nothing_and_the_next_step_is_clean(name, device):
+@both_rules
+def test_a_nan_changes_nothing_and_the_next_step_is_clean(name, device, spec):
     weights = {**WEIGHTS, "embedding.weight": WEIGHTS["embedding.weight"].clone()}
     weights["embedding.weight"][100] = math.inf
-    poisoned = trainer(name, device, TrainState(weights))
+    poisoned = trainer(name, device, TrainState(weights), spec)
     assert math.isnan(poisoned.step([Batch(torch.full(SHAPE, 100), batch(0).targets)], 1e-3).grad_norm)
     state = poisoned.state()
     assert state.updates == 0 and not any(moment.any() for moment in state.moments.values())

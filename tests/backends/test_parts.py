@@ -10,7 +10,7 @@ from tenfold.backends.device import is_out_of_memory, open_device
 from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState
 from tenfold.backends.loss_scale import LossScale
 from tenfold.backends.sampling import Sampling, sample
-from tenfold.backends.update import OptimizerConfig, adamw
+from tenfold.backends.update import OptimizerConfig, adamw, muon
 from tenfold.errors import UnavailableError, UnsupportedError
 
 
@@ -24,6 +24,20 @@ def test_the_pure_update_rule_is_pytorchs_adamw():
         optimizer.step()
         ours, moments = adamw(ours, theirs.grad, moments, 0.1, update, OptimizerConfig(eps=0.01))
     torch.testing.assert_close(ours, theirs.detach(), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(24, 64), (64, 24)])
+def test_the_pure_muon_rule_is_pytorchs(shape):
+    generator, config = torch.Generator().manual_seed(0), OptimizerConfig(weight_decay=1.0, momentum=0.8)
+    start = torch.randn(shape, generator=generator)
+    ours, mean, theirs = start, torch.zeros(shape), start.clone()
+    optimizer = torch.optim.Muon([theirs], lr=0.01, weight_decay=1.0, momentum=0.8, adjust_lr_fn="match_rms_adamw")
+    for _ in range(4):
+        theirs.grad = torch.randn(shape, generator=generator)
+        ours, mean = muon(ours, theirs.grad, mean, 0.01, config)
+        optimizer.step()
+    without_decay = start * 0.99**4
+    assert (ours - theirs).norm() < 0.02 * (theirs - without_decay).norm()  # theirs multiplies in bf16
 
 
 @pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.5, 3), Sampling(2.0, 0, 0.6), Sampling(0.7, 5, 0.9)])

@@ -12,6 +12,7 @@ from tenfold.backends import create_backend
 from tenfold.backends.benchmarks import CausalAttention, Product
 from tenfold.backends.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
+from tenfold.backends.update import OptimizerConfig
 
 triton = pytest.importorskip("triton")
 from tenfold.backends.triton import cases, scaling  # noqa: E402
@@ -111,7 +112,9 @@ def launches(config, precision, formats, amd, monkeypatch):
     )
     backend, tokens = create_backend("triton", open_device("cpu"), precision, matmul="triton"), torch.ones(1, 16).long()
     backend.base = "bf16" if precision == "fp8" else precision
-    backend.trainer(config, TrainState(weights), TrainerSpec((Shape(1, 16),))).step([Batch(tokens, tokens)], 0.0)
+    spec = TrainerSpec((Shape(1, 16),), OptimizerConfig(matrices="muon"))
+    monkeypatch.setattr(optimizer, "orthogonalized", lambda matrices, dtype: matrices)  # no kernel of ours, and slow
+    backend.trainer(config, TrainState(weights), spec).step([Batch(tokens, tokens)], 0.0)
     backend.quantized = precision == "fp8"
     backend.decoder(config, weights)
     return seen
@@ -162,7 +165,8 @@ def test_every_kernel_compiles_for_the_card(card, config, precision, monkeypatch
     for launch in launches(config, precision, formats, card if card in CARDS else "", monkeypatch):
         left_out = tuple(value is None for value in launch[1])
         variants.setdefault(launch[0], {})[left_out, str(launch[2])] = launch
-    assert {attention._attention_keys, optimizer._adamw, product._product} <= variants.keys() and len(variants) >= 15
+    assert {attention._attention_keys, optimizer._adamw, optimizer._muon_weights, product._product} <= variants.keys()
+    assert len(variants) >= 17
     for kernel, found in variants.items():
         fullest = sorted(found, key=lambda variant: sum(variant[0]))
         for variant in fullest[:1] if config is EVERY_SWITCH else fullest:

@@ -74,7 +74,7 @@ def test_a_users_own_yaml_file(tmp_path):
         ("steps=3", "Did you mean train.steps?"),
         ("backend=eagre", "Choose from: auto, compile, eager, max, naive, onnx, triton"),
         ("backend=naive backend.capture=false", "backend=naive has no key backend.capture"),
-        ("model=7b", "Choose from: 124m, 14m, 314m, tiny"),
+        ("model=7b", "Choose from: 124m, 14m, 314m, 314m-modern, tiny"),
         ("train.steps=many", "train.steps=many is not valid. It must be a whole number"),
         ("train.steps=2.5", "whole number"),
         ("train.steps=-1", "above 0"),

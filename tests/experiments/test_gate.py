@@ -90,6 +90,24 @@ def test_a_fault_in_eager_fails(monkeypatch, fault, precision):
     assert check in failed_checks(backend, work)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("orthogonalized", lambda matrices, dtype: matrices / matrices.norm(dim=(1, 2), keepdim=True)),
+        ("muon_scale", lambda shape: 0.2 * min(shape[1:]) ** 0.5),
+    ],
+)
+def test_a_fault_in_muon_fails(monkeypatch, name, wrong, precision):
+    def failed():
+        result = run_gate(create_backend("eager", open_device("cpu"), precision), GPT2_STYLE, "train", matrices="muon")
+        return [check.name for check in result.checks if not check.passed]
+
+    assert failed() == []
+    monkeypatch.setattr(torch_optimizer, name, wrong)
+    assert "updates" in failed()
+
+
 def test_an_error_under_the_cap_fails_when_it_is_many_times_eagers():
     class Sloppy(EagerBackend):
         def lower_for_training(self, model):
@@ -116,3 +134,4 @@ def test_a_pass_is_remembered_only_for_the_same_settings(cli):
     again = cli(*gated, "run=again")
     assert "against fp64" not in again.err and (again.record.gate, again.record.gate_scope) == ("pass", "quick")
     assert "against fp64" in cli(*gated, "run=other", "backend.fused_optimizer=false").err
+    assert "against fp64" in cli(*gated, "run=muon", "optimizer.matrices=muon").err

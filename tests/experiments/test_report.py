@@ -105,6 +105,34 @@ def test_compiling_pays_back_once_its_saved_seconds_add_up(cold, steps):
     assert f"after {steps} steps" in said("When compiling", row("naive", 100), eager, fast)
 
 
+def trial(steps, loss, speed=1000, lr=2.0, matrices="adamw", backend="triton", **changes):
+    config = {"experiment": "time-to-loss", "model": MODEL, "optimizer": {"matrices": matrices}}
+    metrics = {"validation_loss": loss, "lr": lr, "last_step": steps, "total_steps": steps, "data": "wiki"}
+    metrics |= {"trained_tokens": 1000 * steps, "stepping_seconds": 1000 * steps / speed, "epochs": steps / 200}
+    return row(backend, speed, config=config, metrics=metrics, first_step=1, **changes)
+
+
+def test_the_recipes_gain_stands_apart_from_the_backends():
+    known = [trial(100, loss, lr=lr) for lr, loss in ((1.0, 5.2), (2.0, 5.0), (4.0, 5.1))]
+    known += [trial(10, None, 100, backend="naive"), trial(20, 5.05, 800, matrices="muon")]
+    assert "loss of 5.000 in 100,000 tokens, which is 0.5 passes" in said("Time to a loss", *known)
+    assert "untuned" not in said("Time to a loss", *known) and "untuned" in said("Time to a loss", *known[1:])
+    assert said("The recipe", *known) == "None: 314m with Muon got no lower than 5.050."
+    assert said("The backend's", *known).endswith("by 100 steps. The backend alone, triton bf16, gains 10.0×.")
+    known += [trial(steps, 4.9, 800, matrices="muon") for steps in (40, 80)]
+    known.append(trial(40, 4.95, 1000, matrices="muon", precision="fp8"))
+    assert "40% as many. On triton bf16 it takes 50.0 s against 100.0 s: a gain of 2.00×" in said("The recipe", *known)
+    assert "triton fp8 takes 40.0 s, a gain of 25.0×" in said("The backend's", *known)
+
+
+@pytest.mark.parametrize("change", [{"gate": "skipped"}, {"comparison": "two"}, {"first_step": 5}, {"last_step": 39}])
+def test_only_a_whole_checked_run_beside_the_target_reaches_it(change):
+    run = trial(40, 4.0, matrices="muon")
+    for key, value in change.items():
+        (run.metrics if key == "last_step" else vars(run))[key] = value
+    assert said("The recipe", trial(100, 5.0), run) == "Unmeasured."
+
+
 def test_a_busy_device_is_flagged():
     assert "eager bf16 in pretrain" in said("Busy", row("eager", 500, metrics={"device_was_busy": True}))
 

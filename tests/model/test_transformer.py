@@ -14,6 +14,7 @@ TOKENS = torch.randint(101, (2, 24), generator=torch.Generator().manual_seed(0))
 
 def test_presets_have_their_published_sizes():
     assert parameter_count(PRESETS["314m"]) == 314_415_104
+    assert parameter_count(PRESETS["314m-modern"]) == 313_142_784
     assert parameter_count(PRESETS["124m"]) == 124_439_808
     assert PRESETS["314m"].flops_per_token() == pytest.approx(1.946e9, rel=1e-3)
 
@@ -80,6 +81,13 @@ def test_initial_weights_follow_the_seed_alone():
     torch.rand(5)
     assert torch.equal(first, initial_weights(GPT2_STYLE, 1)["head.weight"])
     assert not torch.equal(first, initial_weights(GPT2_STYLE, 2)["head.weight"])
+
+
+def test_with_zero_init_each_block_starts_as_the_identity():
+    config = replace(GPT2_STYLE, zero_init=True)
+    model = build_model(config, initial_weights(config, 0))
+    assert torch.equal(model.hidden(TOKENS), model.embed(TOKENS, torch.arange(24)[None])[0])
+    assert model.blocks[0].mlp.up.weight.all()
 
 
 def test_weights_that_do_not_fit_are_named():

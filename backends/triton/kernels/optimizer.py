@@ -1,7 +1,7 @@
 """Unscaling, clipping, AdamW, the weights' 16-bit copy and clearing the gradient, in one pass over flat buffers.
 
 With the pass for the norm, a parameter moves 38 bytes, and the forward pass needs no cast. `backends/update.py` is the
-rule that this fuses, and the gate holds it to that.
+rule that this fuses, and the gate holds it to that. Muon has one such pass before its products, and one after.
 """
 
 import torch
@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tenfold.backends.flat import FlatGroup
 from tenfold.backends.triton.kernels.launch import Tiling, Value, launch, tile_rows
-from tenfold.backends.update import OptimizerConfig
+from tenfold.backends.update import OptimizerConfig, muon_scale, orthogonalized
 
 _TILING = Tiling(1024)
 
@@ -48,6 +49,38 @@ def _adamw(
     tl.store(gradient + index, 0.0, mask=mask)
 
 
+@triton.jit
+def _muon_momentum(
+    gradient: Value, mean: Value, ahead: Value, controls: Value, count: Value, momentum: Value, BLOCK: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < count
+    divisor = tl.load(controls + 1)
+    if divisor > 0:
+        clipped = tl.load(gradient + index, mask=mask, other=0.0) / divisor
+        means = clipped + momentum * (tl.load(mean + index, mask=mask, other=0.0) - clipped)
+        tl.store(mean + index, means, mask=mask)
+        tl.store(ahead + index, clipped + momentum * (means - clipped), mask=mask)
+    tl.debug_barrier()
+    tl.store(gradient + index, 0.0, mask=mask)
+
+
+@triton.jit
+def _muon_weights(
+    weight: Value, direction: Value, copy: Value, controls: Value, count: Value, scale: Value, decay: Value,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < count
+    if tl.load(controls + 1) > 0:
+        weights = tl.load(weight + index, mask=mask, other=0.0)
+        directions = tl.load(direction + index, mask=mask, other=0.0).to(tl.float32)
+        weights -= tl.load(controls) * (scale * directions + decay * weights)
+        tl.store(weight + index, weights, mask=mask)
+        if copy is not None:
+            tl.store(copy + index, weights, mask=mask)
+
+
 def summed_squares(gradient: Tensor) -> Tensor:
     block = tile_rows(gradient, 1, 4096)
     sums = torch.empty(triton.cdiv(gradient.numel(), block), device=gradient.device)
@@ -74,4 +107,30 @@ def adamw_step(
         *settings,
         BLOCK=block,
         num_warps=_TILING.warps,
+    )
+
+
+def muon_step(
+    state: list[Tensor], copy: Tensor | None, controls: Tensor, group: FlatGroup, config: OptimizerConfig
+) -> None:
+    """`state` is weights, gradient and momentum, flat, for matrices of one shape. BLAS does the products between."""
+    (weight, gradient, mean), dtype = state, (state[0] if copy is None else copy).dtype
+    count, block = weight.numel(), tile_rows(weight, 1, _TILING.values)
+    grid, tiling = (triton.cdiv(count, block),), {"BLOCK": block, "num_warps": _TILING.warps}
+    # Until it is normalised, a gradient is too small for fp16.
+    ahead = torch.empty_like(weight, dtype=dtype if dtype == torch.bfloat16 else torch.float32)
+    launch(_muon_momentum, grid, gradient, mean, ahead, controls, count, config.momentum, **tiling)
+    matrices = group.stacked(ahead)
+    matrices.copy_(orthogonalized(matrices, dtype))
+    launch(
+        _muon_weights,
+        grid,
+        weight,
+        ahead,
+        copy,
+        controls,
+        count,
+        muon_scale(matrices.shape),
+        config.weight_decay,
+        **tiling,
     )

@@ -42,6 +42,27 @@ def test_the_schedule(decay, middle, last):
     assert rates == pytest.approx([0.1, 0.5, 1, middle, last])
 
 
+def test_wsd_holds_the_peak_and_then_falls_in_a_line():
+    config = TrainConfig(warmup_steps=10, decay="wsd", decay_fraction=0.2, final_lr_fraction=0)
+    rates = [learning_rate(step, 100, 1.0, config) for step in (5, 11, 80, 85, 100)]
+    assert rates == pytest.approx([0.5, 1, 1, 0.75, 0])
+
+
+def test_the_recipe_resumes_to_the_same_bits_and_keeps_its_rule(cli, refused):
+    keys = [*PRETRAIN, "recipe=fast", "model.layers=2", "model.heads=2", "model.vocab_size=512", "train.steps=6"]
+    unbroken = Path(cli(*keys, "run=unbroken").record.metrics["checkpoint"])
+    cli(*keys, "train.max_hours=1e-9")
+    assert "optimizer.matrices is muon, not adamw" in refused(*keys, "optimizer.matrices=adamw")
+    record = cli(*keys).record
+    assert (record.first_step, record.model) == (2, "314m-modern") and record.provider.endswith("Muon")
+    assert tensor_bytes(Path(record.metrics["checkpoint"])) == tensor_bytes(unbroken)
+
+
+def test_a_trial_has_a_validation_loss_and_saves_nothing(cli):
+    record = cli(*PRETRAIN, "train.steps=3", "train.save=false").record
+    assert record.metrics["validation_loss"] and "checkpoint" not in record.metrics and not list(Path().rglob("step-*"))
+
+
 def test_length_in_tokens_or_epochs(cli):
     assert cli(*PRETRAIN, "train.tokens=1e3").record.metrics["last_step"] == 6
     windows = (cli("stage=prepare").record.metrics["train_tokens"] - 1) // 48

@@ -1,0 +1,93 @@
+"""FSDP2: each rank holds and updates some rows of every parameter, on its GPU or in the host's memory."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from tenfold.backends.device import DTYPES, Device
+from tenfold.backends.interface import TrainerSpec, TrainState
+from tenfold.backends.parallel.trainer import ParallelTrainer, Whole
+from tenfold.backends.ranks import Ranks, losses_explained
+from tenfold.backends.torch_optimizer import TorchAdamW
+from tenfold.backends.torch_trainer import StepStyle
+
+
+class Shards:
+    """Between a whole tensor and this rank's rows of it."""
+
+    def __init__(self, parameters: dict[str, Any], ranks: Ranks, device: Device) -> None:
+        self.parameters, self.ranks, self.device = parameters, ranks, device
+
+    def part(self, whole: Tensor) -> Tensor:
+        rows = -(-len(whole) // self.ranks.size)
+        return whole[self.ranks.rank * rows :][:rows]
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        like = self.parameters[name]
+        sharded = DTensor.from_local(
+            part.to(self.device.torch), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        )
+        return sharded.full_tensor()
+
+
+class _ShardedOptimizer(TorchAdamW):
+    def __init__(self, shards: Shards, state: TrainState, spec: TrainerSpec, fused: bool, dtype: torch.dtype) -> None:
+        self.shards = shards
+        parts = {name: parameter.detach().to_local() for name, parameter in shards.parameters.items()}
+        moments = {key: shards.part(moment) for key, moment in state.moments.items()}
+        super().__init__(parts, replace(state, moments=moments), spec.optimizer, fused, dtype)
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        own = super()._norm(gradients)
+        return own.new_tensor(sum(self.shards.ranks.gather(float(own) ** 2)) ** 0.5)
+
+    def _directions(self, names: list[str], ahead: Tensor) -> tuple[Tensor, float]:
+        """Muon needs whole matrices, so every rank gathers them and repeats the work."""
+        whole = torch.stack([self.shards.whole(name, part) for name, part in zip(names, ahead, strict=True)])
+        directions, scale = super()._directions(names, whole)
+        return torch.stack([self.shards.part(direction) for direction in directions]), scale
+
+
+class ShardedTrainer(ParallelTrainer):
+    def __init__(
+        self,
+        model: Any,
+        state: TrainState,
+        spec: TrainerSpec,
+        device: Device,
+        precision: str,
+        style: StepStyle,
+        ranks: Ranks,
+        offload: bool,
+    ) -> None:
+        super().__init__(model, state, spec, device, precision, style, ranks)
+        self.engine, policy = Whole(model), CPUOffloadPolicy(pin_memory=device.is_gpu) if offload else OffloadPolicy()
+        with losses_explained():
+            mesh = init_device_mesh(device.torch.type, (ranks.size,))
+            for module in (*model.blocks, self.engine):
+                fully_shard(module, mesh=mesh, offload_policy=policy)
+            self.shards = Shards(dict(model.named_parameters()), ranks, device)
+            self._score(*self.empty)  # FSDP may move the shards in its first pass
+        self.optimizer = _ShardedOptimizer(self.shards, state, spec, style.fused_optimizer, DTYPES[precision])
+        self._claim_memory()
+
+    def _score(self, *tensors: Tensor) -> Tensor:
+        result = super()._score(*tensors)
+        self.engine.reshard()  # the root stays whole for a backward pass, and would miss the next update
+        return result
+
+    def _update(self, lr: Tensor, loss_scale: Tensor) -> Tensor:
+        for name, part in self.optimizer.parameters.items():
+            part.grad = self.shards.parameters[name].grad.to_local()
+        norm = super()._update(lr, loss_scale)
+        for part in self.optimizer.parameters.values():
+            part.grad = None
+        return norm
+
+    def _whole(self, name: str, part: Tensor) -> Tensor:
+        return self.shards.whole(name, part)

@@ -1,0 +1,19 @@
+# @package _global_
+# The time to the validation loss of the GPT-2-style model with AdamW. Each cell is a whole schedule.
+experiment: time-to-loss
+cells:
+  gpu:
+    all: stage=pretrain backend=triton train.tokens_per_step=16384 train.eval_every=100000 train.save=false
+    each:
+      - model=314m backend=naive train.steps=40 train.benchmark_seconds=5
+      - model=314m train.steps=500 train.lr=2e-4,4e-4,8e-4
+      - recipe=fast train.steps=125,250
+      - recipe=fast train.steps=125,250 precision=fp8
+  cpu:
+    all: stage=pretrain backend=compile model=tiny train.tokens_per_step=2048 train.eval_every=100000 train.save=false
+    each:
+      - backend=naive train.steps=40 train.benchmark_seconds=5
+      - train.steps=400 train.lr=1.5e-3,3e-3,6e-3
+      - >-
+        recipe=fast model.positions=rotary model.norm=rmsnorm model.mlp=relu2 model.qk_norm=true model.bias=false
+        model.zero_init=true train.steps=100,200,300
