@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tenfold.backends.benchmarks import Case
 from tenfold.backends.device import Device
+from tenfold.backends.ranks import Ranks
 from tenfold.backends.update import OptimizerConfig
 from tenfold.model.config import ModelConfig
 from tenfold.model.operations import IGNORE
@@ -118,3 +119,18 @@ class Backend(Protocol):
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator: ...
 
     def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder: ...
+
+
+@runtime_checkable
+class Parallel(Protocol):
+    """A backend whose trainer is one of several. It takes its own rank's rows, and gives the whole step's loss."""
+
+    ranks: Ranks
+
+    @property
+    def state_share(self) -> float:
+        """The memory of weights, gradients and moments on a rank's device, over that of one whole set."""
+
+
+def ranks_of(backend: Backend) -> Ranks:
+    return backend.ranks if isinstance(backend, Parallel) else Ranks()

@@ -37,7 +37,8 @@ def product_seconds(device: Device, precision: str, side: int) -> float:
             raise
         return math.inf
     times = min(200, math.ceil(0.02 / run(1)))
-    return min(run(times) for _ in range(3))
+    # Another program's turn on the card spoils every long sample, but not every single product.
+    return min(run(count) for count in [times] * 3 + [1] * min(times, 20))
 
 
 @functools.cache

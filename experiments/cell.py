@@ -10,9 +10,9 @@ import torch
 
 from tenfold.backends import create_backend
 from tenfold.backends.device import GIB, open_device
-from tenfold.backends.interface import Backend, Work
+from tenfold.backends.interface import Backend, Work, ranks_of
 from tenfold.backends.own import adapted
-from tenfold.backends.parallel import ParallelBackend, ranks_of
+from tenfold.backends.parallel import ParallelBackend
 from tenfold.backends.ranks import Ranks, join
 from tenfold.console import say
 from tenfold.errors import UnsupportedError, UserError, require

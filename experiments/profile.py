@@ -29,7 +29,7 @@ _STEPS = 2
 # By an operation's name on a CPU, and by a kernel's on a GPU. The first match counts.
 _SIGNS = {
     "attention": r"attention|attn|flash|fmha|sdpa|bwd_kernel_d|bwd_preprocess|dot_do_o|convert_dq",
-    "optimiser": r"adam|multi_tensor_apply",
+    "optimiser": r"adam|muon|multi_tensor_apply",
     "GEMM": r"^aten::(add|b|_scaled_)?mm$|gemm|gemv|nvjet|cutlass|xmma|cijk_|matmul|splitk|^_product",
     "data": r"^memcpy htod",
     _MOJO: r"^mojo_pkg",

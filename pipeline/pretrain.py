@@ -21,7 +21,7 @@ from tenfold.pipeline.workdir import RunFolder
 
 DEFAULT_SEQUENCES = 16
 _SAMPLE_EPOCHS = 40  # one epoch of the bundled sample is two steps
-_RATE_BY_WIDTH = {"adamw": 0.4, "muon": 1.0}
+_RATE_BY_WIDTH = {"adamw": 0.4, "muon": 2.0}
 
 
 class TextWindows:

@@ -205,8 +205,9 @@ class MaxBackend:
 
     def _runtime(self, config: ModelConfig, work: Work) -> "Runtime":
         self.check(work)
-        from tenfold.backends.max.runtime import Runtime
+        from tenfold.backends.max.runtime import Runtime, size_memory_pool
 
+        size_memory_pool(self.device, work == "decode" and self._captures(config))
         return Runtime(self.precompile(config, work), self.device)
 
 

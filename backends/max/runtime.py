@@ -1,6 +1,7 @@
 """Compiled programs on a device, and torch's memory as MAX sees it. This needs MAX's runtime, and not its compiler."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +14,14 @@ from torch import Tensor
 from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.max.compiled import Build, compiled_file
 from tenfold.backends.max.targets import target_of
+
+
+def size_memory_pool(device: Device, captures: bool) -> None:
+    """Capturing makes MAX claim its whole pool, which is most of the card. It reads these as it first opens a GPU."""
+    settings = {"VMM": "0", "CHUNK_PERCENT": "2"} if captures else {}
+    settings |= {"SIZE": str(device.memory_cap)} if device.memory_cap else {}
+    for name, value in settings.items() if device.is_gpu and not _session.cache_info().currsize else ():
+        os.environ.setdefault(f"MODULAR_DEVICE_CONTEXT_MEMORY_MANAGER_{name}", value)
 
 
 @functools.cache

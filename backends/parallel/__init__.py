@@ -17,11 +17,11 @@ _ENGINES = {"ddp": "DDP", "fsdp": "FSDP2"}
 
 
 class ParallelBackend:
-    """Only training is shared. Each rank gives its trainer its own rows, and gets the whole step's loss."""
+    """Only training is shared; a rank evaluates and decodes alone."""
 
     quantized = False
 
-    def __init__(self, base: Backend, ranks: Ranks, engine: str, offload: bool = False) -> None:
+    def __init__(self, base: Any, ranks: Ranks, engine: str, offload: bool = False) -> None:
         plain = base.base if isinstance(base, OwnBackend) else base
         if not isinstance(plain, EagerBackend) or plain.attention == "mojo":
             raise UnsupportedError(
@@ -30,15 +30,14 @@ class ParallelBackend:
             )
         if isinstance(base, OwnBackend) and engine == "fsdp":
             raise UnsupportedError("FSDP2 shards our model block by block. For your own, use train.parallel=ddp.")
-        self.base: Any = base
-        self.base.style = replace(self.base.style, captured=False)  # the engines' hooks run on the host
+        self.base = base
+        self.base.style = replace(plain.style, captured=False)  # the engines' hooks run on the host
         self.ranks, self.engine, self.offload = ranks, engine, offload
         self.name, self.device, self.precision = base.name, base.device, base.precision
         self.fuse = getattr(base, "fuse", False)
 
     @property
     def state_share(self) -> float:
-        """The memory of weights, gradients and moments on a rank's device, over that of one whole set."""
         if self.engine == "ddp":
             return 1.25  # its buckets are a second gradient
         return 0.0 if self.offload and self.device.is_gpu else 1 / self.ranks.size
@@ -55,7 +54,7 @@ class ParallelBackend:
 
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
         from tenfold.backends.parallel.sharded import ShardedTrainer  # FSDP takes seconds to import
-        from tenfold.backends.parallel.trainer import ReplicatedTrainer
+        from tenfold.backends.parallel.trainer import ReplicatedTrainer, Setting
 
         if isinstance(self.base, OwnBackend):
             model, _ = self.base.training_model(config, state, spec)
@@ -64,19 +63,13 @@ class ParallelBackend:
             model = self.base.lower_for_training(build_model(config, state.weights, place))
             if spec.activation_checkpointing:
                 checkpoint_blocks(model)
-        given = model, state, spec, self.device, self.precision, self.base.style, self.ranks
-        return ReplicatedTrainer(*given) if self.engine == "ddp" else ShardedTrainer(*given, self.offload)
+        setting = Setting(spec, self.device, self.precision, self.base.style.fused_optimizer, self.ranks)
+        if self.engine == "ddp":
+            return ReplicatedTrainer(model, state, setting)
+        return ShardedTrainer(model, state, setting, self.offload)
 
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
         return self.base.evaluator(config, weights)
 
     def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
         return self.base.decoder(config, weights, batch)
-
-
-def ranks_of(backend: Backend) -> Ranks:
-    return backend.ranks if isinstance(backend, ParallelBackend) else Ranks()
-
-
-def state_share(backend: Backend) -> float:
-    return backend.state_share if isinstance(backend, ParallelBackend) else 1.0

@@ -10,11 +10,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from tenfold.backends.device import DTYPES, Device
-from tenfold.backends.interface import TrainerSpec, TrainState
-from tenfold.backends.parallel.trainer import ParallelTrainer, Whole
+from tenfold.backends.interface import TrainState
+from tenfold.backends.parallel.trainer import ParallelTrainer, Setting, Whole
 from tenfold.backends.ranks import Ranks, losses_explained
 from tenfold.backends.torch_optimizer import TorchAdamW
-from tenfold.backends.torch_trainer import StepStyle
 
 
 class Shards:
@@ -36,11 +35,17 @@ class Shards:
 
 
 class _ShardedOptimizer(TorchAdamW):
-    def __init__(self, shards: Shards, state: TrainState, spec: TrainerSpec, fused: bool, dtype: torch.dtype) -> None:
+    def __init__(self, shards: Shards, state: TrainState, setting: Setting) -> None:
         self.shards = shards
         parts = {name: parameter.detach().to_local() for name, parameter in shards.parameters.items()}
         moments = {key: shards.part(moment) for key, moment in state.moments.items()}
-        super().__init__(parts, replace(state, moments=moments), spec.optimizer, fused, dtype)
+        super().__init__(
+            parts,
+            replace(state, moments=moments),
+            setting.spec.optimizer,
+            setting.fused_optimizer,
+            DTYPES[setting.precision],
+        )
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         own = super()._norm(gradients)
@@ -54,18 +59,9 @@ class _ShardedOptimizer(TorchAdamW):
 
 
 class ShardedTrainer(ParallelTrainer):
-    def __init__(
-        self,
-        model: Any,
-        state: TrainState,
-        spec: TrainerSpec,
-        device: Device,
-        precision: str,
-        style: StepStyle,
-        ranks: Ranks,
-        offload: bool,
-    ) -> None:
-        super().__init__(model, state, spec, device, precision, style, ranks)
+    def __init__(self, model: Any, state: TrainState, setting: Setting, offload: bool) -> None:
+        super().__init__(model, state, setting)
+        device, ranks = self.device, self.ranks
         self.engine, policy = Whole(model), CPUOffloadPolicy(pin_memory=device.is_gpu) if offload else OffloadPolicy()
         with losses_explained():
             mesh = init_device_mesh(device.torch.type, (ranks.size,))
@@ -73,7 +69,7 @@ class ShardedTrainer(ParallelTrainer):
                 fully_shard(module, mesh=mesh, offload_policy=policy)
             self.shards = Shards(dict(model.named_parameters()), ranks, device)
             self._score(*self.empty)  # FSDP may move the shards in its first pass
-        self.optimizer = _ShardedOptimizer(self.shards, state, spec, style.fused_optimizer, DTYPES[precision])
+        self.optimizer = _ShardedOptimizer(self.shards, state, setting)
         self._claim_memory()
 
     def _score(self, *tensors: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,15 @@ from tenfold.backends.loss_scale import LossScale
 from tenfold.backends.own.running import step_seed
 from tenfold.backends.ranks import Ranks, losses_explained
 from tenfold.backends.torch_optimizer import TorchAdamW
-from tenfold.backends.torch_trainer import StepStyle
 from tenfold.model.operations import IGNORE
+
+
+class Setting(NamedTuple):
+    spec: TrainerSpec
+    device: Device
+    precision: str
+    fused_optimizer: bool
+    ranks: Ranks
 
 
 class Whole(nn.Module):
@@ -36,20 +43,11 @@ class ParallelTrainer:
     engine: Any
     optimizer: TorchAdamW
 
-    def __init__(
-        self,
-        model: Any,
-        state: TrainState,
-        spec: TrainerSpec,
-        device: Device,
-        precision: str,
-        style: StepStyle,
-        ranks: Ranks,
-    ) -> None:
-        self.model, self.spec, self.device, self.precision = model, spec, device, precision
-        self.style, self.ranks, self.updates = style, ranks, state.updates
+    def __init__(self, model: Any, state: TrainState, setting: Setting) -> None:
+        self.spec, self.device, self.precision, _, self.ranks = setting
+        self.model, self.updates = model, state.updates
         self.scale = LossScale(state.loss_scale, state.updates_at_scale)
-        largest = max(spec.shapes, key=math.prod)
+        largest = max(self.spec.shapes, key=math.prod)
         self.empty = Batch(torch.zeros(largest, dtype=torch.long), torch.full(largest, IGNORE))
 
     def _claim_memory(self) -> None:
@@ -129,21 +127,14 @@ class ParallelTrainer:
 
 
 class ReplicatedTrainer(ParallelTrainer):
-    def __init__(
-        self,
-        model: Any,
-        state: TrainState,
-        spec: TrainerSpec,
-        device: Device,
-        precision: str,
-        style: StepStyle,
-        ranks: Ranks,
-    ) -> None:
-        super().__init__(model, state, spec, device, precision, style, ranks)
+    def __init__(self, model: Any, state: TrainState, setting: Setting) -> None:
+        super().__init__(model, state, setting)
         with losses_explained():
             self.engine = DistributedDataParallel(Whole(model), broadcast_buffers=False, gradient_as_bucket_view=True)
         parameters = dict(model.named_parameters())
-        self.optimizer = TorchAdamW(parameters, state, spec.optimizer, style.fused_optimizer, DTYPES[precision])
+        self.optimizer = TorchAdamW(
+            parameters, state, self.spec.optimizer, setting.fused_optimizer, DTYPES[self.precision]
+        )
         self._claim_memory()
 
     def _before_last(self) -> AbstractContextManager[object]:

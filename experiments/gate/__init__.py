@@ -79,7 +79,12 @@ def run_gate(
     device.release()
     has_kinks = isinstance(config, OwnConfig) and config.facts.has_kinks
     checks = judge(
-        sides[1], sides[0], backend.precision if work == "train" else yardstick, backend.quantized, has_kinks
+        sides[1],
+        sides[0],
+        backend.precision if work == "train" else yardstick,
+        backend.quantized,
+        has_kinks,
+        matrices == "muon",
     )
     return GateResult(work, "quick" if quick else "full", config.layers, length, checks)
 

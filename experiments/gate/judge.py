@@ -74,12 +74,19 @@ def measure(observations: Iterable[Observation], reference: Reference, device: D
 
 
 def judge(
-    candidate: Deviations, eager: Deviations, precision: str, quantized: bool = False, has_kinks: bool = False
+    candidate: Deviations,
+    eager: Deviations,
+    precision: str,
+    quantized: bool = False,
+    has_kinks: bool = False,
+    with_muon: bool = False,
 ) -> list[Check]:
     bar = QUANTIZED_BAR if quantized else BARS[precision]
     bars = dict.fromkeys(_NEVER_FP8, BARS["bf16"]) if precision == "fp8" else {}
     if has_kinks:  # an error of e flips a share e of ReLU's slopes outright, which is an error of its root
         bars |= dict.fromkeys(_FROM_GRADIENTS, Bar(bar.multiple, max(bar.floor, 1e-3), math.sqrt(bar.cap)))
+    if with_muon:  # it lifts a gradient's weakest directions to full size, and their errors with them
+        bars["updates"] = bar._replace(cap=math.sqrt(bar.cap))
     return [_judge_check(name, candidate[name], eager[name], bars.get(name, bar)) for name in eager]
 
 

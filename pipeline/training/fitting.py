@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenfold.backends.device import GIB, is_out_of_memory
-from tenfold.backends.interface import Backend, Batch, Shape, Trainer, TrainerSpec, TrainState
-from tenfold.backends.parallel import ranks_of, state_share
+from tenfold.backends.interface import Backend, Batch, Parallel, Shape, Trainer, TrainerSpec, TrainState, ranks_of
 from tenfold.backends.update import OptimizerConfig
 from tenfold.console import say
 from tenfold.errors import UserError
@@ -30,7 +29,8 @@ class FittedTrainer:
 
 
 def _state_bytes(backend: Backend, model: ModelConfig) -> int:
-    return int(state_share(backend) * _STATE_BYTES_PER_PARAMETER * parameter_count(model))
+    share = backend.state_share if isinstance(backend, Parallel) else 1
+    return int(share * _STATE_BYTES_PER_PARAMETER * parameter_count(model))
 
 
 def require_room_for_state(backend: Backend, model: ModelConfig) -> None:
@@ -75,10 +75,9 @@ def fit_trainer(
                 raise
         device.release()  # only here: inside the handler, the traceback still holds the tensors
         largest = max(shapes.values(), key=lambda shape: shape.rows * shape.length)
-        if ranks.size > 1:  # the others are waiting inside a step, and cannot start again
-            fixes = [f"set train.micro_batch below {largest.rows}"] * (largest.rows > 1) + fixes[
-                (train.micro_batch or 1) > 1 :
-            ]
+        if ranks.size > 1 and not train.micro_batch and largest.rows > 1:
+            fixes.insert(0, f"set train.micro_batch below {largest.rows}")
+        # Other ranks would be waiting inside a step, and could not start again.
         if train.micro_batch or largest.rows == 1 or ranks.size > 1:
             raise _out_of_memory(backend, free, fixed + largest.rows * largest.length * per_token, fixes)
         tokens = largest.rows * largest.length * 3 // 4

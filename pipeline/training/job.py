@@ -1,0 +1,50 @@
+"""What a stage asks the training loop to do, and what it gets back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tenfold.backends.interface import Shape
+from tenfold.backends.update import OptimizerConfig
+from tenfold.model.config import ModelConfig
+from tenfold.model.weights import Weights
+from tenfold.pipeline.checkpoint import Lineage
+from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.training.batches import TrainingData
+from tenfold.pipeline.training.config import TrainConfig
+from tenfold.pipeline.workdir import RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    run: RunFolder
+    lineage: Lineage
+    tokenizer: Tokenizer
+    data: TrainingData
+    starting_weights: Callable[[], Weights]  # not called on resuming
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    default_epochs: float
+    default_lr: float
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.lineage.model
+
+
+@dataclass
+class TrainResult:
+    first_step: int  # the first step of this sitting, from 1
+    last_step: int
+    total_steps: int
+    checkpoint: Path | None = None
+    stopped_by: str | None = None  # "time limit" or "signal"
+    signal: int | None = None
+    micro_shapes: list[Shape] = field(default_factory=list)
+    startup_seconds: float = 0.0  # building the trainer: compiling, capturing and warming up
+    step_seconds: list[float] = field(default_factory=list)  # whole steps, with their data loading
+    step_tokens: list[int] = field(default_factory=list)  # without padding
+    padded_tokens: int = 0
+    losses: list[float] = field(default_factory=list)
+    validation: list[tuple[int, float]] = field(default_factory=list)  # step and loss
+    stepping: tuple[float, float] = (0.0, 0.0)  # from the first step's end to the last's, by `time.perf_counter`
