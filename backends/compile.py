@@ -8,7 +8,8 @@ import importlib.util
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,12 +49,24 @@ def training_options(on_gpu: bool) -> dict[str, Any]:
     return {} if on_gpu else {"post_grad_custom_post_pass": ExactSums()}
 
 
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """Around each call of compiled code.
+
+    torch 2.9 leaves autocast's type out of its disk cache's key, and would run a graph made for bf16 as fp16's.
+    """
+    types = [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    tag = f"{torch.compiler.config.cache_key_tag}{types or ''}"
+    with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT), torch.compiler.config.patch(cache_key_tag=tag):
+        yield
+
+
 def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`fullgraph` turns anything that would quietly run eagerly into an error."""
     compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options or None)
 
     def call(*arguments: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+        with compiler_settings():
             return compiled(*arguments)
 
     return call

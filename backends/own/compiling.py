@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from tenfold.backends.compile import RECOMPILE_LIMIT, training_options
+from tenfold.backends.compile import compiler_settings, training_options
 from tenfold.backends.own.fusing import fuse_attention
 from tenfold.model import transformer
 from tenfold.model.config import ModelConfig
@@ -31,7 +31,7 @@ def _dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callab
     def call(*arguments: Any) -> Any:
         logging.disable(logging.WARNING)  # a page for each graph break; stage=ops gives them in a line
         try:
-            with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT), warnings.catch_warnings(action="ignore"):
+            with compiler_settings(), warnings.catch_warnings(action="ignore"):
                 return compiled(*arguments)
         finally:
             logging.disable(logging.NOTSET)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tenfold.backends.eager import EagerBackend, checkpoint_blocks
-from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
+from tenfold.backends.interface import Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
 from tenfold.backends.own import OwnBackend
 from tenfold.backends.ranks import Ranks
 from tenfold.errors import UnsupportedError
