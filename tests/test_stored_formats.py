@@ -53,3 +53,11 @@ def test_a_folder_for_transformers_answers_as_the_checkpoint_that_it_came_from(s
     sources = (ROOT / "tests/stored/transformers", "workdir/sft/default")
     exported, original = (cli("stage=infer", f"checkpoint={path}", "infer.prompt=Why?", *HERE).out for path in sources)
     assert exported == original != "\n"
+
+
+def test_a_run_with_muon_still_has_its_loss_and_resumes(stored, cli):
+    folder = shutil.copytree(ROOT / "tests/stored/muon", stored / "workdir/pretrain/muon")
+    saved = json.loads((folder / "step-0000002/state.json").read_text())["validation_loss"]
+    assert cli("stage=evaluate", "run=muon", *HERE).record.metrics["validation_loss"] == pytest.approx(saved, rel=1e-5)
+    keys = ["stage=pretrain", "recipe=fast", *MODEL, "run=muon", "train.tokens_per_step=128", "train.steps=3"]
+    assert cli(*keys, *HERE).record.first_step == 3
