@@ -20,6 +20,7 @@ DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, 
 
 # The driver's context, kernels and graphs live outside torch's allocator, and a memory cap has to cover them too.
 _DRIVER_BYTES = GIB
+_OTHER_RUNTIME_BYTES = 2 * GIB  # its own context and pool; MAX's, from runs of three sizes on an H200
 _KERNEL_SWITCHES = ("TORCH_", "PYTORCH_", "HSA_", "HIP", "ROCBLAS_", "NVIDIA_TF32", "CUBLAS")
 
 
@@ -39,7 +40,8 @@ class Device:
         if self.is_gpu:
             held = torch.cuda.memory_allocated(self.torch)
             free = torch.cuda.mem_get_info(self.torch)[0] + torch.cuda.memory_reserved(self.torch) - held
-            held += _DRIVER_BYTES
+            other = _OTHER_RUNTIME_BYTES * self.outside_torch
+            held, free = held + _DRIVER_BYTES + other, max(0, free - other)
         else:
             held, free = psutil.Process().memory_info().rss, psutil.virtual_memory().available
         return free if self.memory_cap is None else max(0, min(free, self.memory_cap - held))

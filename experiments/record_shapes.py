@@ -41,6 +41,7 @@ def misshapen(record: Mapping[str, Any]) -> list[str]:
         "raw.kernels": isinstance(kernels, list) and all(map(_is_kernel, kernels)),
         "config.model": isinstance(model, dict) and _are_numbers([model.get("width", 0)]),
         "metrics.validation_loss": _are_numbers([metrics.get("validation_loss") or 0]),
+        "config.memory_gib": _are_numbers([config.get("memory_gib") or 0]),
         "config.optimizer": isinstance(config.get("optimizer", {}), dict),
         "config.backend_options": isinstance(config.get("backend_options", {}), dict),
     }

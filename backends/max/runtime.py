@@ -18,7 +18,7 @@ from tenfold.backends.max.targets import target_of
 
 def size_memory_pool(device: Device, captures: bool) -> None:
     """Capturing makes MAX claim its whole pool, which is most of the card. It reads these as it first opens a GPU."""
-    settings = {"VMM": "0", "CHUNK_PERCENT": "2"} if captures else {}
+    settings = {"VMM": "0", "CHUNK_PERCENT": "1"} if captures else {}
     settings |= {"SIZE": str(device.memory_cap)} if device.memory_cap else {}
     for name, value in settings.items() if device.is_gpu and not _session.cache_info().currsize else ():
         os.environ.setdefault(f"MODULAR_DEVICE_CONTEXT_MEMORY_MANAGER_{name}", value)

@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tenfold.backends.device import GIB
 from tenfold.backends.interface import TrainState
+from tenfold.backends.ranks import Ranks
 from tenfold.experiments.cell import Cell
 from tenfold.experiments.timing import Rate, median_rate
 from tenfold.pipeline.checkpoint import Progress, save_checkpoint
+from tenfold.pipeline.training.curves import Curves
 from tenfold.pipeline.training.fitting import fit_trainer, require_room_for_state
-from tenfold.pipeline.training.loop import Job
+from tenfold.pipeline.training.job import Job, TrainResult
+from tenfold.pipeline.training.sitting import Sitting
 
 _FEWEST_STEPS = 5
 
@@ -36,7 +40,6 @@ def _timed(work: Callable[[], object]) -> float:
 
 def take_sample(cell: Cell, job: Job) -> Sample:
     backend, data = cell.backend, job.data
-    seconds: list[float] = []
     require_room_for_state(backend, job.model)
     cell.gate(job.model, "train")
     backend.device.reset_peak()
@@ -46,12 +49,14 @@ def take_sample(cell: Cell, job: Job) -> Sample:
     del state
     stepping = time.perf_counter()
 
-    def step() -> None:
-        fitted.trainer.step(fitted.batches([data.step_rows(len(seconds) * data.samples_per_step)]), job.default_lr / 10)
-
-    with cell.meter.running():
-        while len(seconds) < _FEWEST_STEPS or sum(seconds) < cell.settings.plan.seconds:
-            seconds.append(_timed(step))
+    with TemporaryDirectory(dir=cell.workdir) as scratch, closing(Curves(Path(scratch), 0)) as curves:
+        # The loop's own step, since its logging is a tenth of a small model's.
+        gentle = replace(job, train=replace(job.train, lr=job.default_lr / 10, decay="constant", warmup_steps=0))
+        result = TrainResult(first_step=1, last_step=0, total_steps=1)
+        sitting, seconds = Sitting(gentle, job.lineage, fitted, curves, result, 0, Ranks()), result.step_seconds
+        with cell.meter.running():
+            while len(seconds) < _FEWEST_STEPS or time.perf_counter() - stepping < cell.settings.plan.seconds:
+                sitting.step()
     rate = median_rate([data.tokens_per_step] * len(seconds), seconds)
     assert rate is not None
     sensed = cell.meter.figures((stepping + time.perf_counter()) / 2, time.perf_counter(), rate.median)

@@ -13,7 +13,7 @@ from tenfold.experiments.records import Record
 from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import Ratio, interval, label, leading, rung_name, speed
 from tenfold.experiments.report.tables import TIMED_STAGES, newest_profiles, newest_races
-from tenfold.experiments.report.verdict import training_race
+from tenfold.experiments.report.verdict import longest_ladder, training_race
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#999999", "#d55e00", "#000000"]
@@ -50,19 +50,19 @@ def _bars(axes: Any, names: Sequence[str], records: Sequence[Record], notes: Seq
     axes.margins(x=0.14)
 
 
-def _plain(text: str) -> str:
+def _plain(text: str, most: int = 48) -> str:
     """Short enough for a margin, and with nothing that XML forbids."""
-    return "".join(character if character.isprintable() else " " for character in text[:48])
+    return "".join(character if character.isprintable() else " " for character in text[:most])
 
 
 def _ladder(records: Sequence[Record]) -> Figure | None:
-    race = training_race(records)
+    race = longest_ladder(records)
     if race is None or race.naive is None or len(race.ladder) < 2:
         return None
     figure = _figure(1.1 + 0.34 * len(race.ladder))
     axes, notes = figure.subplots(), [f"{Ratio(record, race.naive).value:.2f}×" for record in race.ladder]
     _bars(axes, [rung_name(record) for record in race.ladder], race.ladder, notes)
-    figure.suptitle(_plain(race.first.device) + "\n" + _plain(race.work), fontsize="medium")
+    figure.suptitle(_plain(race.first.device) + "\n" + _plain(race.work, 72), fontsize="medium")
     axes.set_xlabel("Training tokens/s, with 95% intervals")
     return figure
 
@@ -77,7 +77,7 @@ def _speeds(records: Sequence[Record]) -> Figure | None:
     figure = _figure(0.5 * len(shown) + 0.3 * sum(heights))
     for axes, race in zip(figure.subplots(len(shown), squeeze=False, height_ratios=heights)[:, 0], shown, strict=True):
         _bars(axes, list(map(label, race.counted)), race.counted, [f"{speed(record):,.0f}" for record in race.counted])
-        axes.set_title(f"{race.first.stage}: {_plain(race.work)}", fontsize="small")
+        axes.set_title(f"{race.first.stage}: {_plain(race.work, 72)}", fontsize="small")
     figure.supxlabel("Tokens/s", fontsize="medium")
     return figure
 

@@ -89,7 +89,9 @@ class Race:
             return f"{first.model}, batch {first.tokens_per_step}"
         model = first.model + " with Muon" * with_muon(first)
         ranks = f", {first.world_size} ranks" * (first.world_size > 1)
-        return f"{model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step{ranks}"
+        caps = [record.config.get("memory_gib") for record in self.records]
+        cap = f", within {caps[0]:g} GiB" if caps[0] and caps.count(caps[0]) == len(caps) else ""
+        return f"{model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step{ranks}{cap}"
 
     def default(self, backend: str, precision: str | None = None) -> Record | None:
         plain = (

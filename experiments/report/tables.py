@@ -9,7 +9,7 @@ import pandas as pd
 from tenfold.experiments.records import Record
 from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import Race, Ratio, counts, interval, label, races, rung_name, speed
-from tenfold.experiments.report.verdict import training_race
+from tenfold.experiments.report.verdict import longest_ladder
 from tenfold.experiments.timing import median_rate
 
 TIMED_STAGES = ("pretrain", "sft", "evaluate", "infer")
@@ -37,7 +37,7 @@ def _against(record: Record, baseline: Record | None) -> str:
 
 
 def _ladder(records: Sequence[Record]) -> Rows:
-    race = training_race(records)
+    race = longest_ladder(records)
     if race is None or race.best is None:
         return []
     return [

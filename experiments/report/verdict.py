@@ -34,6 +34,14 @@ def training_race(records: Sequence[Record]) -> Race | None:
     return leading([race for race in races(records, "pretrain") if race.naive and len(race.counted) > 1])
 
 
+def longest_ladder(records: Sequence[Record]) -> Race | None:
+    """For the model of the quoted race. A later, shorter ladder must not hide the causes that this one tells apart."""
+    if (quoted := training_race(records)) is None:
+        return None
+    same = [race for race in races(records, "pretrain") if race.naive and race.first.model == quoted.first.model]
+    return max([quoted, *reversed(same)], key=lambda race: len(race.ladder))
+
+
 def verdict(records: Sequence[Record]) -> list[Finding]:
     race = training_race(records)
     if race is None:
@@ -41,7 +49,7 @@ def verdict(records: Sequence[Record]) -> list[Finding]:
             Finding("Ten times?", "Unmeasured: no backend has trained beside naive here.", "tenfold experiment=verdict")
         ]
     else:
-        findings = [_ten_times(race), *_remedied(race), _causes(race), _left_to_gain(race)]
+        findings = [_ten_times(race), *_remedied(race), _causes(race), _left_to_gain(race), *_longer(race, records)]
     findings += [
         _mojo(
             "Attention in Mojo", records, lambda record: "attention=mojo" in record.variant and record.backend != "max"
@@ -90,6 +98,16 @@ def _causes(race: Race) -> Finding:
         return Finding("From which changes", "Unmeasured.", "tenfold experiment=ladder")
     steps = (f"{rung_name(upper)}: {Ratio(upper, lower)}" for lower, upper in itertools.pairwise(race.ladder))
     return Finding("From which changes", f"Each over the one before it: {'; '.join(steps)}.")
+
+
+def _longer(quoted: Race, records: Sequence[Record]) -> list[Finding]:
+    race = longest_ladder(records)
+    if race is None or len(race.ladder) <= len(quoted.ladder):
+        return []
+    (naive, best), eager = _ends(race), race.default("eager")
+    text = f"For {race.work}, {label(best)} is {Ratio(best, naive)} naive"
+    text += f", and {Ratio(best, eager)} {label(eager)}" if eager else ""
+    return [Finding("An earlier, longer ladder", f"{text}. {_causes(race).text}")]
 
 
 def _left_to_gain(race: Race) -> Finding:

@@ -47,7 +47,7 @@ class Sitting:
             desc=self.lineage.stage, total=result.total_steps, initial=result.last_step, unit="step"
         ) as bar:
             while result.last_step < result.total_steps and not result.stopped_by:
-                rate = self._step()
+                rate = self.step()
                 step = result.last_step
                 bar.set_postfix_str(f"loss {result.losses[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
                 bar.update()
@@ -79,7 +79,7 @@ class Sitting:
         result = self.result
         with progress_bar(desc="benchmark", total=result.total_steps, initial=result.last_step, unit="step") as bar:
             while result.last_step < result.total_steps and not self._signal(stop):
-                self._step()
+                self.step()
                 bar.update()
                 if (
                     len(result.losses) >= _FEWEST_BENCHMARK_STEPS
@@ -89,7 +89,7 @@ class Sitting:
         result.signal, result.checkpoint = self._signal(stop), None
         say(f"Steps timed: {len(result.losses):,}. A benchmark saves nothing; unset train.benchmark_seconds to train.")
 
-    def _step(self) -> float:
+    def step(self) -> float:
         """Returns tokens per second."""
         job, result, started = self.job, self.result, time.perf_counter()
         step = result.last_step + 1

@@ -69,6 +69,19 @@ def test_each_rung_has_its_factor_and_noise_is_a_tie():
     assert said("What to use", *faster).endswith("backend=compile precision=bf16 backend.capture=false")
 
 
+def test_the_newest_ladder_is_quoted_with_its_cap_and_a_longer_one_stays_in_view():
+    long = [row("naive", 100, rung="1 plain"), row("eager", 800, rung="2 fused"), row("triton", 1400, rung="3 ours")]
+    short = [
+        row(name, speed, rung=rung, comparison="two")
+        for name, speed, rung in (("naive", 100, "1 a"), ("eager", 600, "2 b"))
+    ]
+    for record in short:
+        record.config["memory_gib"] = 14.0
+    assert "within 14 GiB, eager bf16 trains at 600" in said("Ten times", *long, *short)
+    assert "a step, triton bf16 is 14.00× naive, and 1.75× eager bf16" in said("An earlier", *long, *short)
+    assert not any(finding.topic.startswith("An earlier") for finding in verdict(long))
+
+
 @pytest.mark.parametrize(("speed", "outcome"), [(1300, "Wins"), (1005, "Makes no clear"), (700, "Loses")])
 def test_mojo_is_held_against_the_best_pytorch_path_at_its_precision(speed, outcome):
     rivals = row("eager", 500), row("compile", 1000), row("triton", 2000, precision="fp8")
