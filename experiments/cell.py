@@ -208,7 +208,8 @@ class Cell:
         record.set_rate(rate)
         record.metrics |= self.meter.figures(*result.stepping, rate.median / self.ranks.size)
         record.first_step = result.first_step
-        record.reason = f"Stopped by a {result.stopped_by}, and saved." if result.stopped_by else ""
+        if result.stopped_by:
+            record.reason = f"Stopped by a {result.stopped_by}{', and saved' * job.train.save}."
         record.metrics |= {
             "data": job.lineage.data_name,
             "total_steps": result.total_steps,

@@ -13,7 +13,7 @@ cells:
     all: stage=pretrain backend=compile model=tiny train.tokens_per_step=2048 train.eval_every=100000 train.save=false
     each:
       - backend=naive train.steps=40 train.benchmark_seconds=5
-      - train.steps=400 train.lr=1.5e-3,3e-3,6e-3
+      - train.steps=400 train.lr=7.5e-4,1.5e-3,3e-3,6e-3
       - >-
         recipe=fast model.positions=rotary model.norm=rmsnorm model.mlp=relu2 model.qk_norm=true model.bias=false
         model.zero_init=true train.steps=100,200,300

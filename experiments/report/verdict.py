@@ -18,6 +18,7 @@ from tenfold.experiments.report.speeds import (
     races,
     rung_name,
     speed,
+    with_muon,
 )
 
 _GOAL = 10
@@ -190,6 +191,7 @@ def _command(race: Race) -> Finding:
     choice = min(tied, key=lambda r: (bool(r.variant), order.index(r.backend) if r.backend in order else 0, -speed(r)))
     words = ["tenfold", "stage=pretrain", f"model={choice.model}", f"backend={choice.backend}"]
     words.append(f"precision={choice.precision}")
+    words += ["optimizer.matrices=muon"] * with_muon(choice)
     options = choice.config.get("backend_options", {})
     changed = [word.partition("=")[0] for word in choice.variant.split()]
     words += [f"backend.{key}={str(options[key]).lower()}" for key in changed if key in options]
