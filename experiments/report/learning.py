@@ -74,7 +74,7 @@ def target_text(found: Trials) -> str:
     )
     if best.metrics["lr"] in (rates[0], rates[-1]):
         text += " No rate was tried beyond it, so it may be untuned, and the recipe's gain too large."
-    return f"{text} So short a run says little about a long one."
+    return f"{text} It says little about a much longer run."
 
 
 def recipe_text(found: Trials) -> str:
