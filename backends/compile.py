@@ -56,8 +56,9 @@ def compiler_settings() -> Iterator[None]:
     torch 2.9 leaves autocast's type out of its disk cache's key, and would run a graph made for bf16 as fp16's.
     """
     types = [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-    tag = f"{torch.compiler.config.cache_key_tag}{types or ''}"
-    with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT), torch.compiler.config.patch(cache_key_tag=tag):
+    settings: Any = torch.compiler.config
+    tag = f"{settings.cache_key_tag}{types or ''}"
+    with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT), settings.patch(cache_key_tag=tag):
         yield
 
 
