@@ -12,7 +12,7 @@ from support import ROOT, SMALL, start, tensor_bytes
 from tenfold import storage
 from tenfold.backends.interface import TrainState
 from tenfold.errors import UserError
-from tenfold.pipeline.checkpoint import Checkpoint, save_checkpoint
+from tenfold.pipeline.checkpoint import FORMAT_VERSION, Checkpoint, save_checkpoint
 from tenfold.pipeline.tokenizer import Tokenizer
 
 PRETRAIN = ["stage=pretrain", *SMALL]
@@ -128,7 +128,7 @@ def test_a_damaged_checkpoint_is_named_and_its_fix_works(cli, refused, pretraine
 
 
 def test_a_newer_checkpoint_asks_for_an_upgrade(refused, pretrained):
-    edit_state(version=2)(pretrained / "state.json")
+    edit_state(version=FORMAT_VERSION + 1)(pretrained / "state.json")
     assert "Upgrade tenfold" in refused("stage=infer", "infer.prompt=The")
 
 
