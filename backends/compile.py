@@ -30,7 +30,7 @@ from tenfold.model.transformer import Transformer
 from tenfold.model.weights import Weights
 
 # Every model and shape in a process counts against one function's limit, and Dynamo's default is 8.
-RECOMPILE_LIMIT = 256
+_RECOMPILE_LIMIT = 256
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def compiler_settings() -> Iterator[None]:
     types = [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
     settings: Any = torch.compiler.config
     tag = f"{settings.cache_key_tag}{types or ''}"
-    with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT), settings.patch(cache_key_tag=tag):
+    with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT), settings.patch(cache_key_tag=tag):
         yield
 
 

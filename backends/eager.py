@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch.utils.checkpoint import checkpoint
 
 from tenfold.backends.attention import KERNELS, check_attention_option, choose_attention, decode_attention
@@ -75,10 +76,16 @@ class EagerBackend:
     def lower_for_training(self, model: Transformer) -> Transformer:
         return set_attention(model, KERNELS[self.training_attention(model.config)])
 
-    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
-        model = self.lower_for_training(build_model(config, state.weights, self.device.torch))
+    def training_model(
+        self, config: ModelConfig, state: TrainState, spec: TrainerSpec, place: torch.device
+    ) -> Transformer:
+        model = self.lower_for_training(build_model(config, state.weights, place))
         if spec.activation_checkpointing:
             checkpoint_blocks(model)
+        return model
+
+    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
+        model = self.training_model(config, state, spec, self.device.torch)
         return TorchTrainer(model, state, spec, self.device, self.precision, self.style)
 
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:

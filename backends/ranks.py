@@ -15,10 +15,6 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 _PATIENCE = timedelta(days=1)  # the others wait while the leader prepares a whole dump; a death is noticed at once
 
 
-class RankLostError(UserError):
-    """Another rank has ended, so this one cannot go on."""
-
-
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
@@ -86,7 +82,7 @@ def losses_explained() -> Iterator[None]:
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
             raise
-        raise RankLostError(
+        raise UserError(
             f"The other ranks cannot be reached ({' '.join(str(error).split())[:160]}). Saved checkpoints are intact: "
             "mend what stopped one of them, and run the same command."
         ) from None

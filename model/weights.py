@@ -54,9 +54,10 @@ def initial_weights(config: ModelConfig, seed: int) -> dict[str, Tensor]:
         else:
             adds_to_residual = name.endswith((".out.weight", ".down.weight"))
             deviation = 0.02 / (2 * config.layers) ** 0.5 if adds_to_residual else 0.02
-            weights[name] = torch.zeros(shape)
-            if not (adds_to_residual and config.zero_init):
-                weights[name].normal_(0, deviation, generator=generator)
+            if adds_to_residual and config.zero_init:
+                weights[name] = torch.zeros(shape)
+            else:
+                weights[name] = torch.empty(shape).normal_(0, deviation, generator=generator)
     return weights
 
 

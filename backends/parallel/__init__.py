@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from tenfold.backends.eager import EagerBackend, checkpoint_blocks
+from tenfold.backends.eager import EagerBackend
 from tenfold.backends.interface import Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
 from tenfold.backends.own import OwnBackend
 from tenfold.backends.ranks import Ranks
 from tenfold.errors import UnsupportedError
 from tenfold.model.config import ModelConfig
-from tenfold.model.weights import Weights, build_model
+from tenfold.model.weights import Weights
 
 _ENGINES = {"ddp": "DDP", "fsdp": "FSDP2"}
 
@@ -53,19 +53,18 @@ class ParallelBackend:
         return self.base.activation_bytes(config, checkpointing)
 
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
-        from tenfold.backends.parallel.sharded import ShardedTrainer  # FSDP takes seconds to import
         from tenfold.backends.parallel.trainer import ReplicatedTrainer, Setting
 
         if isinstance(self.base, OwnBackend):
             model, _ = self.base.training_model(config, state, spec)
         else:
             place = self.device.torch if self.engine == "ddp" else torch.device("cpu")  # it may not fit unsharded
-            model = self.base.lower_for_training(build_model(config, state.weights, place))
-            if spec.activation_checkpointing:
-                checkpoint_blocks(model)
+            model = self.base.training_model(config, state, spec, place)
         setting = Setting(spec, self.device, self.precision, self.base.style.fused_optimizer, self.ranks)
         if self.engine == "ddp":
             return ReplicatedTrainer(model, state, setting)
+        from tenfold.backends.parallel.sharded import ShardedTrainer  # FSDP takes seconds to import
+
         return ShardedTrainer(model, state, setting, self.offload)
 
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:

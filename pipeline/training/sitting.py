@@ -54,8 +54,8 @@ class Sitting:
                 if len(result.losses) == min(_STEPS_BEFORE_ESTIMATE, result.total_steps - result.first_step + 1):
                     self._estimate()
                 due = step == result.total_steps or step % config.save_every == 0
-                signal = self._signal(stop)
-                loss = self._validate() if (due or step % config.eval_every == 0) and not signal else None
+                validates = (due or step % config.eval_every == 0) and not self._signal(stop)
+                loss = self._validate() if validates else None
                 signal, is_late = self._signal(stop), any(self.ranks.gather(time.monotonic() > deadline))
                 if step < result.total_steps and (signal or is_late):
                     result.stopped_by = "signal" if signal else "time limit"
