@@ -9,9 +9,13 @@ from tenfold.experiments.records import Record, with_muon
 PYTORCH_BACKENDS = ("naive", "eager", "compile", "triton")
 
 
+def is_right(record: Record) -> bool:
+    return (record.status, record.gate) == ("ok", "pass")
+
+
 def counts(record: Record) -> bool:
     """A speed counts only where the result is right."""
-    return (record.status, record.gate) == ("ok", "pass") and speed(record) > 0
+    return is_right(record) and speed(record) > 0
 
 
 def speed(record: Record) -> float:
@@ -33,6 +37,11 @@ def rung(record: Record) -> str:
 def flops_per_token(record: Record) -> float:
     """Zero where the record does not say."""
     return 1e12 * record.metrics.get("tflops", 0) / speed(record) if speed(record) else 0.0
+
+
+def gemm_ceiling(records: Iterable[Record], precision: str) -> float:
+    """The best TFLOPS that any kernel reached in this precision, or zero if none was timed."""
+    return max((r.metrics.get("gemm_tflops") or 0 for r in records if r.precision == precision), default=0)
 
 
 def is_cpu(device: str) -> bool:

@@ -9,7 +9,17 @@ import pandas as pd
 
 from tenfold.experiments.records import Record
 from tenfold.experiments.report import learning
-from tenfold.experiments.report.speeds import Race, Ratio, counts, interval, label, races, rung_name, speed
+from tenfold.experiments.report.speeds import (
+    Race,
+    Ratio,
+    counts,
+    gemm_ceiling,
+    interval,
+    label,
+    races,
+    rung_name,
+    speed,
+)
 from tenfold.experiments.report.verdict import longest_ladder
 from tenfold.experiments.timing import median_rate
 
@@ -143,19 +153,13 @@ def _profile(records: Sequence[Record]) -> Rows:
     ]
 
 
-def _ceilings(records: Sequence[Record], precision: str) -> tuple[float, float]:
-    """The device's best TFLOPS in this precision, and its best GB/s."""
-    results = (found for record in records if record.precision == precision for found in record.raw.get("kernels", ()))
-    tflops = max((found["flops"] / taken / 1e12 for found in results for taken in found["seconds"]), default=0)
-    return tflops, max(record.metrics.get("bandwidth_gb_per_s") or 0 for record in records)
-
-
 def _kernels(records: Sequence[Record]) -> Rows:
     """A kernel's ratio is to the PyTorch run that it took turns with."""
     rows, records = {}, [record for record in records if record.raw.get("kernels")]
+    bandwidth = max((record.metrics.get("bandwidth_gb_per_s") or 0 for record in records), default=0)
     for record in records:
         pytorchs: dict[tuple[str, str], Any] = {}
-        fastest, bandwidth = _ceilings(records, record.precision)
+        fastest = gemm_ceiling(records, record.precision)
         for result in record.raw["kernels"]:
             rate = median_rate([1] * len(result["seconds"]), result["seconds"])
             on_device = result.get("device_seconds")

@@ -11,9 +11,10 @@ from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import (
     Race,
     Ratio,
-    counts,
     flops_per_token,
+    gemm_ceiling,
     is_cpu,
+    is_right,
     label,
     leading,
     races,
@@ -145,12 +146,11 @@ def _mojo(topic: str, records: Sequence[Record], chosen: Callable[[Record], bool
 def _ceiling(race: Race, records: Sequence[Record]) -> Finding:
     # FP8 has no measured ceiling, and can pass that of bf16.
     best, sentences = max((record for record in race.counted if record.precision != "fp8"), key=speed), []
-    kernels = [r for r in records if r.stage == "kernels" and r.precision == best.precision]
-    rate = max((record.metrics.get("gemm_tflops", 0) for record in kernels), default=0)
+    rate = gemm_ceiling(records, best.precision)
     if rate and flops_per_token(best):
-        room, precision = 1e12 * rate / flops_per_token(best) / speed(best), kernels[0].precision
+        room = 1e12 * rate / flops_per_token(best) / speed(best)
         sentences.append(
-            f"If a whole step ran at the measured {precision} GEMM rate of {rate:.3g} TFLOPS, a rewrite would add "
+            f"If a whole step ran at the measured {best.precision} GEMM rate of {rate:.3g} TFLOPS, a rewrite would add "
             + (f"{room:.2f}× to {label(best)}." if room > 1 else f"nothing to {label(best)}.")
         )
     else:
@@ -233,10 +233,8 @@ def _warnings(records: Sequence[Record]) -> list[Finding]:
 
     def is_mended(failed: Record) -> bool:
         """A pass by the same source mends nothing: it shows a fault that comes and goes."""
-        return any(
-            counts(later) and later.id > failed.id and later.source != failed.source and _cell(later) == _cell(failed)
-            for later in records
-        )
+        newer = (later for later in records if later.id > failed.id and later.source != failed.source)
+        return any(is_right(later) and _cell(later) == _cell(failed) for later in newer)
 
     findings = []
     if wrong := named(lambda record: record.status == "incorrect" and not is_mended(record)):

@@ -157,9 +157,10 @@ def test_only_a_whole_checked_run_beside_the_target_reaches_it(change):
         ({"source": "new", "config": {"model": {"width": 64}}}, True),
     ],
 )
-def test_a_wrong_result_is_named_until_newer_code_gets_the_same_work_right(later, warns):
-    before = row("max", 100, source="older")
-    records = before, row("max", 100, status="incorrect", gate="fail", source="old"), row("max", 100, **later)
+@pytest.mark.parametrize(("stage", "speed"), [("pretrain", 100), ("verify", 0)])
+def test_a_wrong_result_is_named_until_newer_code_gets_the_same_work_right(later, warns, stage, speed):
+    runs = {"source": "older"}, {"status": "incorrect", "gate": "fail", "source": "old"}, later
+    records = [row("max", speed, stage=stage, **run) for run in runs]
     assert any(finding.topic == "Wrong results" for finding in verdict(records)) == warns
 
 
@@ -254,7 +255,8 @@ def test_kernels_from_several_runs_share_a_ceiling_and_each_shows_its_own_baseli
     def run(backend, **seconds):
         same = {"case": "product", "size": "1", "correct": True, "error": 0.0, "limit": 1.0, "flops": 1e12, "bytes": 1}
         kernels = [same | {"kernel": name, "seconds": [taken]} for name, taken in seconds.items()]
-        return row(backend, 1, stage="kernels", raw={"kernels": kernels})
+        best = {"gemm_tflops": 1 / min(seconds.values())}
+        return row(backend, 1, stage="kernels", raw={"kernels": kernels}, metrics=best)
 
     files = report_files(sections(saved(tmp_path, run("max", PyTorch=0.8, Mojo=0.2), run("eager", PyTorch=0.4))))
     pytorch, mojo = csv.DictReader(files["tables/kernels.csv"].splitlines())
