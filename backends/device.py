@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tenfold import storage
 from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
 
 GIB = 2**30
@@ -94,7 +95,10 @@ class Device:
         if asked == "auto":
             return self._probed_precision()
         if asked == "bf16" and self.is_gpu and not self.has_fast_bf16():
-            raise UnsupportedError(f"{self.name} is slow in bf16, or lacks it. Use precision=auto.")
+            raise UnsupportedError(
+                f"{self.name} was timed as slow in bf16, or lacks it. Use precision=auto; or, if the card was busy "
+                f"then, delete {storage.cache_folder() / 'pytorch'}."
+            )
         if asked == "tf32" and not self.has_tf32():
             raise UnsupportedError(f"{self.name} has no TF32 matrix units. Use precision=fp32.")
         return asked

@@ -162,7 +162,8 @@ class Cell:
             )
             memo.remember(result)
         record.gate_results.append(asdict(result))
-        record.gate, record.gate_scope = "pass" if result.passed else "fail", result.scope
+        record.gate = "pass" if result.passed else "fail"
+        record.gate_scope = "quick" if record.gate_scope == "quick" else result.scope  # the weakest of its gates
         if verifying or not result.passed:
             say(result.table())
         if not result.passed:

@@ -45,7 +45,7 @@ class Record:
     tokens_per_s_high: float | None = None
     peak_gib: float | None = None
     gate: str = "skipped"  # or pass, fail
-    gate_scope: str = ""  # full or quick
+    gate_scope: str = ""  # quick if any of its gates was, or else full
     gate_results: list[dict[str, Any]] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     raw: dict[str, Any] = field(default_factory=dict)  # timings and curves

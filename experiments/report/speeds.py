@@ -88,14 +88,19 @@ class Race:
         return next(iter(self.counted), self.records[0])
 
     @property
+    def cap(self) -> float | None:
+        """The memory cap in GiB, if all ran under the same."""
+        caps = [record.config.get("memory_gib") for record in self.records]
+        return caps[0] if caps.count(caps[0]) == len(caps) else None
+
+    @property
     def work(self) -> str:
         first = self.first
         if first.stage == "infer":
             return f"{first.model}, batch {first.tokens_per_step}"
         model = first.model + " with Muon" * with_muon(first)
         ranks = f", {first.world_size} ranks" * (first.world_size > 1)
-        caps = [record.config.get("memory_gib") for record in self.records]
-        cap = f", within {caps[0]:g} GiB" if caps[0] and caps.count(caps[0]) == len(caps) else ""
+        cap = f", within {self.cap:g} GiB" if self.cap else ""
         return f"{model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step{ranks}{cap}"
 
     def default(self, backend: str, precision: str | None = None) -> Record | None:

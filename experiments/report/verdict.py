@@ -41,8 +41,11 @@ def longest_ladder(records: Sequence[Record]) -> Race | None:
     """For the model of the quoted race. A later, shorter ladder must not hide the causes that this one tells apart."""
     if (quoted := training_race(records)) is None:
         return None
-    same = [race for race in races(records, "pretrain") if race.naive and race.first.model == quoted.first.model]
-    return max([quoted, *reversed(same)], key=lambda race: len(race.ladder))
+    return max([quoted, *reversed(_of_same_model(quoted, records))], key=lambda race: len(race.ladder))
+
+
+def _of_same_model(quoted: Race, records: Sequence[Record]) -> list[Race]:
+    return [race for race in races(records, "pretrain") if race.naive and race.first.model == quoted.first.model]
 
 
 def verdict(records: Sequence[Record]) -> list[Finding]:
@@ -52,7 +55,8 @@ def verdict(records: Sequence[Record]) -> list[Finding]:
             Finding("Ten times?", "Unmeasured: no backend has trained beside naive here.", "tenfold experiment=verdict")
         ]
     else:
-        findings = [_ten_times(race), *_remedied(race), _causes(race), _left_to_gain(race), *_longer(race, records)]
+        findings = [_ten_times(race), *_capped(race, records), *_remedied(race)]
+        findings += [_causes(race), _left_to_gain(race), *_longer(race, records)]
     findings += [
         _mojo(
             "Attention in Mojo", records, lambda record: "attention=mojo" in record.variant and record.backend != "max"
@@ -81,6 +85,14 @@ def _ten_times(race: Race) -> Finding:
         f"{answer}. For {race.work}, {label(best)} trains at {speed(best):,.0f} tokens/s. That is {gain} "
         f"({gain.low:.2f} to {gain.high:.2f}) the speed of {baseline}.",
     )
+
+
+def _capped(quoted: Race, records: Sequence[Record]) -> list[Finding]:
+    """A large card's answer may need more memory than the reader's has."""
+    race = leading([race for race in _of_same_model(quoted, records) if race.cap and len(race.counted) > 1])
+    if quoted.cap or race is None:
+        return []
+    return [Finding("And with less memory?", _ten_times(race).text)]
 
 
 def _remedied(race: Race) -> list[Finding]:
@@ -166,17 +178,18 @@ def _ceiling(race: Race, records: Sequence[Record]) -> Finding:
     return Finding("The most that a rewrite could add", " ".join(sentences))
 
 
-def _payback(race: Race, records: Sequence[Record]) -> Finding:
-    timed = [r for r in races(records, "pretrain") if r.naive and r.best and "cold_startup_seconds" in r.best.metrics]
-    race = leading([other for other in timed if other.work == race.work]) or race
-    (_, best), topic = _ends(race), "When compiling pays back"
-    eager = race.default("eager")
-    if best.backend in ("naive", "eager"):
+def _payback(quoted: Race, records: Sequence[Record]) -> Finding:
+    topic = "When compiling pays back"
+    if _ends(quoted)[1].backend in ("naive", "eager"):
         return Finding(topic, "The fastest path compiles nothing.")
+    timed = [race for race in _of_same_model(quoted, records) if "cold_startup_seconds" in _ends(race)[1].metrics]
+    race = leading([race for race in timed if race.work == quoted.work] or timed) or quoted
+    (_, best), eager = _ends(race), race.default("eager")
     if eager is None or "cold_startup_seconds" not in best.metrics:
         return Finding(topic, "Unmeasured: it needs eager beside it, and sweep.cold_start=true.")
     cold, warm = best.metrics["cold_startup_seconds"], best.metrics.get("startup_seconds", 0)
     starts = f"{label(best)} starts in {cold:.0f} s with empty caches, and then in {warm:.0f} s."
+    starts = starts if race.work == quoted.work else f"For {race.work}, {starts}"
     if Ratio(best, eager).is_tie:
         return Finding(topic, f"{starts} It ties with eager, so that may never pay back.")
     saved = (best.tokens_per_step or 0) * (1 / speed(eager) - 1 / speed(best))

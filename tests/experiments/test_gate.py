@@ -135,3 +135,13 @@ def test_a_pass_is_remembered_only_for_the_same_settings(cli):
     assert "against fp64" not in again.err and (again.record.gate, again.record.gate_scope) == ("pass", "quick")
     assert "against fp64" in cli(*gated, "run=other", "backend.fused_optimizer=false").err
     assert "against fp64" in cli(*gated, "run=muon", "optimizer.matrices=muon").err
+
+
+def test_a_record_names_the_weakest_of_its_gates(cli, pretrained):
+    cli("stage=infer", "infer.prompt=The", "infer.max_new_tokens=1", "gate.quick=false")
+    record = cli("stage=sft", "train.steps=1", "sft.scored_examples=1").record
+    assert [(result["work"], result["scope"]) for result in record.gate_results] == [
+        ("train", "quick"),
+        ("decode", "full"),
+    ]
+    assert record.gate_scope == "quick"

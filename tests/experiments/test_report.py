@@ -119,6 +119,19 @@ def test_compiling_pays_back_once_its_saved_seconds_add_up(cold, steps):
     assert f"after {steps} steps" in said("When compiling", row("naive", 100), eager, fast)
 
 
+def test_a_run_under_a_cap_still_answers_beside_a_newer_one_without():
+    capped = [row("naive", 100), row("eager", 500), row("compile", 800, metrics={"cold_startup_seconds": 30})]
+    for record in capped:
+        record.config["memory_gib"] = 14.0
+    free = [row(name, speed, comparison="two") for name, speed in (("naive", 100), ("eager", 900), ("triton", 1400))]
+    assert said("Ten times", *capped, *free).startswith("Yes. ")
+    assert said("And with less", *capped, *free) == said("Ten times", *capped)
+    assert not any(finding.topic.startswith("And with less") for finding in verdict(capped) + verdict(free))
+    payback = said("When compiling", *capped, *free)
+    assert "within 14 GiB, compile bf16 starts in 30 s" in payback and "after 40 steps" in payback
+    assert said("When compiling", *free).startswith("Unmeasured")
+
+
 def trial(steps, loss, speed=1000, lr=2.0, matrices="adamw", backend="triton", **changes):
     config = {"experiment": "time-to-loss", "model": MODEL, "optimizer": {"matrices": matrices}}
     metrics = {"validation_loss": loss, "lr": lr, "last_step": steps, "total_steps": steps, "data": "wiki"}
