@@ -190,7 +190,8 @@ def _kernels(records: Sequence[Record]) -> Rows:
 def _once(records: Sequence[Record]) -> Rows:
     rows = {}
     for record in records:
-        if record.stage in ("prepare", "export") and record.status == "ok" and "seconds" in record.metrics:
+        worked = record.stage == "export" or (record.stage == "prepare" and speed(record))  # reuse has no speed
+        if worked and record.status == "ok" and "seconds" in record.metrics:
             what = (
                 f"{record.model} {record.variant or record.precision}" if record.model else record.metrics.get("data")
             )

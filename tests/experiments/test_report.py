@@ -183,6 +183,15 @@ def test_each_speed_names_its_commit(tmp_path):
     assert [line["Commit"] for line in csv.DictReader(table.splitlines())] == ["0123456", "abcdef0-dirty"]
 
 
+def test_reusing_tokens_does_not_hide_the_time_that_preparing_took(tmp_path):
+    made, reused = (
+        row("", speed, stage="prepare", model="", metrics={"data": "wiki", "seconds": seconds})
+        for speed, seconds in ((1000, 11.0), (0, 0.01))
+    )
+    table = report_files(sections(saved(tmp_path, made, reused)))["tables/once.csv"]
+    assert [line["Seconds"] for line in csv.DictReader(table.splitlines())] == ["11.0"]
+
+
 def test_a_busy_device_is_flagged():
     assert "eager bf16 in pretrain" in said("Busy", row("eager", 500, metrics={"device_was_busy": True}))
 
