@@ -15,6 +15,10 @@ class UnavailableError(UserError):
     """The backend or device needs something that this machine lacks."""
 
 
+class WrongResultError(UserError):
+    """The backend did the work, and its result is wrong."""
+
+
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise UserError(message)

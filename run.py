@@ -1,5 +1,6 @@
 """The entry point: compose, validate, dispatch. Installed, it is the `tenfold` command."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -24,6 +25,8 @@ def _run(argv: list[str]) -> int:
     from tenfold.conf.compose import make_plan
     from tenfold.experiments.dispatch import dispatch
 
+    if not gc.get_freeze_count():  # or each collection, which frees a trainer's memory, would walk all of torch
+        gc.freeze()
     plan = make_plan(arguments)
     if arguments.show_config:
         print(plan.shown, end="")

@@ -19,8 +19,8 @@ def capture(programs: Sequence[Program], after_rehearsal: Program = lambda: None
     with torch.cuda.stream(stream):
         for program in programs:
             program()
+        after_rehearsal()  # on this stream, whose cached memory no other may use
     torch.cuda.current_stream().wait_stream(stream)
-    after_rehearsal()
     pool = torch.cuda.graph_pool_handle()
     replays: list[Program] = []
     for program in programs:

@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from tenfold import storage
 from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
 
 GIB = 2**30
@@ -80,6 +79,10 @@ class Device:
     def has_fast_bf16(self) -> bool:
         return self._probed_precision() == "bf16"
 
+    def _runs_bf16(self) -> bool:
+        """However slowly: a timing never overrules what the user typed."""
+        return not (self.is_gpu and torch.cuda.is_available()) or torch.cuda.is_bf16_supported()
+
     def _probed_precision(self) -> str:
         from tenfold.backends.probes import fastest_precision  # which needs this module
 
@@ -94,11 +97,8 @@ class Device:
         require_choice("precision", asked, ("auto", *DTYPES))
         if asked == "auto":
             return self._probed_precision()
-        if asked == "bf16" and self.is_gpu and not self.has_fast_bf16():
-            raise UnsupportedError(
-                f"{self.name} was timed as slow in bf16, or lacks it. Use precision=auto; or, if the card was busy "
-                f"then, delete {storage.cache_folder() / 'pytorch'}."
-            )
+        if asked == "bf16" and not self._runs_bf16():
+            raise UnsupportedError(f"{self.name} has no bf16. Use precision=auto.")
         if asked == "tf32" and not self.has_tf32():
             raise UnsupportedError(f"{self.name} has no TF32 matrix units. Use precision=fp32.")
         return asked

@@ -49,12 +49,24 @@ class TrainState:
     updates_at_scale: int = 0
 
 
+def _load(weights: Mapping[str, Tensor], moments: Mapping[str, Tensor], state: TrainState) -> None:
+    """Into a trainer's own tensors."""
+    for name, weight in weights.items():
+        weight.detach().copy_(state.weights[name])
+    for key, moment in moments.items():
+        if state.moments:
+            moment.copy_(state.moments[key])
+        else:
+            moment.zero_()
+
+
 @dataclass(frozen=True)
 class TrainerSpec:
     shapes: tuple[Shape, ...]  # every micro-batch has one of these, so nothing compiles in the middle of a run
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     activation_checkpointing: bool = False
     seed: int = 0  # of dropout, in a model that has it
+    check_replay: bool = False  # a trainer that captures its step compares one replay with direct launches
 
 
 class StepResult(NamedTuple):
@@ -80,6 +92,24 @@ class Trainer(Evaluator, Protocol):
         """A copy on the CPU."""
 
 
+class Rounding(NamedTuple):
+    """What became of a sample of one tensor's values in FP8."""
+
+    values: int  # that were not zero
+    saturated: int
+    flushed: int
+
+
+@runtime_checkable
+class Fp8Trainer(Protocol):
+    """A trainer that may round tensors to FP8."""
+
+    repeated_steps: int  # for a scale that did not fit
+
+    def rounding(self) -> dict[str, Rounding]:
+        """By tensor, since it was last asked. Empty without FP8."""
+
+
 class Decoder(Protocol):
     """Both calls return the next token's logits, (batch, vocab) in fp32, valid until the next call."""
 
@@ -97,6 +127,14 @@ class Precompiler(Protocol):
     def precompile(self, config: ModelConfig, work: Work) -> Path: ...
 
     def precompile_kernels(self, cases: Sequence[Case]) -> Iterable[Path]: ...
+
+
+@runtime_checkable
+class TunedByDepth(Protocol):
+    """A backend that times its decoding kernels on the whole model, where two layers would sit in the cache."""
+
+    def decode_as(self, shallow: ModelConfig, whole: ModelConfig) -> None:
+        """From now on, `shallow` decodes one row on the kernels that `whole` gets."""
 
 
 class Backend(Protocol):

@@ -17,10 +17,13 @@ class LossScale:
 
     def run(self, attempt: Callable[[float], StepResult]) -> StepResult:
         """Repeat an overflowing step at half the scale, so that no batch is lost and steps equal updates."""
-        result = attempt(self.value)
+        result, before = attempt(self.value), (self.value, self.updates_at_value)
         while not math.isfinite(result.grad_norm) and math.isfinite(result.loss) and self.value > 1:
             self.value, self.updates_at_value = self.value / 2, 0
             result = attempt(self.value)
+        if not math.isfinite(result.grad_norm):  # no scale mends this batch, and the next should not pay for it
+            self.value, self.updates_at_value = before
+            return result
         self.updates_at_value += 1
         if self.updates_at_value >= _GROWTH_INTERVAL:
             self.value, self.updates_at_value = min(2 * self.value, _LARGEST), 0

@@ -46,7 +46,17 @@ def fastest_precision(device: Device) -> str:
     def timer(precision: str) -> float:
         return _HANDICAPS[precision] * product_seconds(device, precision, 4096)
 
-    return Choices(device).fastest("precision", {name: functools.partial(timer, name) for name in _HANDICAPS})
+    timers = {name: functools.partial(timer, name) for name in _HANDICAPS}
+    return Choices(device).fastest("precision", timers, when_busy=_usual_precision(device))
+
+
+def _usual_precision(device: Device) -> str:
+    """What the card's architecture is built for. AMD's before RDNA3 and CDNA have no bf16 matmul."""
+    if not torch.cuda.is_available():
+        return "fp32"
+    card = torch.cuda.get_device_properties(device.torch)
+    has_bf16 = not card.gcnArchName.startswith(("gfx10", "gfx900", "gfx906")) if torch.version.hip else card.major >= 8
+    return "bf16" if has_bf16 else "fp16"
 
 
 def replays_correctly(device: Device) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tenfold.backends.appending import AppendingDecoder
 from tenfold.backends.capture import Program, capture
 from tenfold.backends.device import DTYPES, Device
+from tenfold.backends.replay import _require_same
 from tenfold.model.cache import LayerCache, empty_cache
 from tenfold.model.transformer import Transformer
 
@@ -64,8 +65,19 @@ class FixedShapeDecoder(TorchDecoder):
         self.lowered, self.captured = lower(model), captured
         self.tokens, self.positions = (torch.zeros(batch, 1, dtype=torch.long, device=device.torch) for _ in range(2))
         self.next_logits = torch.zeros(batch, model.config.vocab_size, device=device.torch)
-        self.step: Program = capture([self._step])[0] if captured else self._step
-        self.step()  # compiles now; the first prefill overwrites the slot that this fills
+        self.step: Program = self._step
+        if captured:
+            self._capture()
+        else:
+            self.step()  # compiles now; the first prefill overwrites the slot that this fills
+
+    def _capture(self) -> None:
+        (self.step,) = capture([self._step])
+        self.tokens.add_(1).remainder_(self.model.config.vocab_size)  # another token than the rehearsal's
+        self.step()
+        replayed = self.next_logits.clone()
+        self._step()
+        _require_same({"logits": replayed}, {"logits": self.next_logits}, self.device)
 
     def _step(self) -> None:
         self.next_logits.copy_(self._last_logits(self.lowered, self.tokens, self.positions, self.cache))

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from tenfold.backends.flat import muon_stacks
-from tenfold.backends.interface import TrainState
+from tenfold.backends.interface import TrainState, _load
 from tenfold.backends.update import MOMENTS, OptimizerConfig, clip_divisor, gradient_norm, muon_scale, orthogonalized
 
 
@@ -37,6 +37,11 @@ class TorchAdamW:
         for name, parameter in parameters.items():
             if not config.takes_muon(name, parameter):
                 self.groups.setdefault(config.decay_for(parameter), []).append(name)
+
+    def load(self, state: TrainState) -> None:
+        _load(self.parameters, self.moments, state)
+        for count in self.counts.values():
+            count.fill_(state.updates)
 
     @torch.no_grad()
     def update(self, lr: Tensor, loss_scale: Tensor) -> Tensor:

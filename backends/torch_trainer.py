@@ -13,10 +13,12 @@ from tenfold.backends.capture import Program, capture
 from tenfold.backends.device import DTYPES, Device
 from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState, count_targets
 from tenfold.backends.loss_scale import LossScale
+from tenfold.backends.replay import _require_same, _sampled, _without_zero_matrices
 from tenfold.backends.torch_optimizer import TorchAdamW
 from tenfold.model.transformer import Transformer
 
 UPDATE_SCOPE = "update"  # its name in a profile
+_TRIAL_LR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Optimizer(Protocol):
     moments: dict[str, Tensor]
 
     def update(self, lr: Tensor, loss_scale: Tensor) -> Tensor: ...
+
+    def load(self, state: TrainState) -> None: ...
 
 
 class TorchTrainer:
@@ -63,20 +67,54 @@ class TorchTrainer:
         self.buffers = {shape: torch.zeros(2, *shape, dtype=torch.long, device=device.torch) for shape in shapes}
         self.largest = shapes[0]
         # `_start` comes first: its graph allocates the gradients that the others then use.
-        programs = [partial(program, shape) for program in (self._accumulate, self._score) for shape in shapes]
-        self.start, *ready, self.update = self._warm_up([self._start, *programs, self._update])
-        self.accumulate = dict(zip(shapes, ready[: len(shapes)], strict=True))
-        self.score = dict(zip(shapes, ready[len(shapes) :], strict=True))
-
-    def _warm_up(self, programs: list[Program]) -> list[Program]:
-        """Compile everything and reach the peak of memory now, while running out still costs nothing."""
+        by_shape = [partial(program, shape) for program in (self._accumulate, self._score) for shape in shapes]
+        programs: list[Program] = [self._start, *by_shape, self._update]
+        self._use(programs)
         self.loss_scale.fill_(math.nan)  # the update skips a norm that is not finite, so the weights stay as they are
-        if self.style.captured:
-            return capture(programs, after_rehearsal=self._drop_gradients)
-        if self.device.is_gpu or self.style.compiled:
+        # Compile everything and reach the peak of memory now, while running out still costs nothing.
+        if style.captured:
+            self._capture(programs, state, spec.check_replay)
+        elif device.is_gpu or style.compiled:
             for program in programs:
                 program()
-        return programs
+            self._forget_rehearsal()
+
+    def _use(self, programs: list[Program]) -> None:
+        self.start, *ready, self.update = programs
+        self.accumulate = dict(zip(self.buffers, ready[: len(self.buffers)], strict=True))
+        self.score = dict(zip(self.buffers, ready[len(self.buffers) :], strict=True))
+
+    def _capture(self, programs: list[Program], state: TrainState, check: bool) -> None:
+        """The direct step comes before the capture, since there is no room for both their activations."""
+        trial, direct = _without_zero_matrices(state) if check else None, {}
+
+        def after_rehearsal() -> None:
+            self._forget_rehearsal()
+            direct.update(self._trial_step(trial) if trial else {})
+            self._drop_gradients()
+
+        self._use(capture(programs, after_rehearsal))
+        if trial:
+            _require_same(self._trial_step(trial), direct, self.device)
+            self._restore(state)
+
+    def _trial_step(self, state: TrainState) -> dict[str, Tensor]:
+        """Samples of all that a step with every graph in it gives."""
+        self._restore(state)
+        generator, vocab = torch.Generator().manual_seed(0), self.model.config.vocab_size
+        shapes = [self.largest, *self.buffers]
+        batches = [Batch(*torch.randint(vocab, (2, *shape), generator=generator)) for shape in shapes]
+        found = dict(zip(("loss", "gradient's norm"), torch.tensor(self.step(batches, _TRIAL_LR)), strict=True))
+        found["evaluation"] = torch.tensor(self.evaluate(batches[1:]))
+        found |= {key: _sampled(moment) for key, moment in self.optimizer.moments.items()}
+        return found | {f"update/{n}": _sampled(p) - _sampled(state.weights[n]) for n, p in self.parameters.items()}
+
+    def _restore(self, state: TrainState) -> None:
+        self.optimizer.load(state)
+        self.updates, self.scale = state.updates, LossScale(state.loss_scale, state.updates_at_scale)
+
+    def _forget_rehearsal(self) -> None:
+        """For a trainer that learns from the values that it sees."""
 
     def _loss(self, shape: Shape) -> Tensor:
         inputs, targets = self.buffers[shape]

@@ -15,7 +15,7 @@ from tenfold.experiments.isolation import run_apart
 from tenfold.experiments.provenance import source_fingerprint, versions
 from tenfold.experiments.records import Record, new_id
 from tenfold.experiments.report.speeds import Ratio, counts, speed
-from tenfold.experiments.runner import start_record
+from tenfold.experiments.runner import _make_results_dir, start_record
 from tenfold.experiments.settings import GateConfig, Settings
 from tenfold.experiments.summary import comparison_text
 from tenfold.pipeline.infer import InferConfig
@@ -37,9 +37,13 @@ def resolved(cell: Cell) -> Settings:
     with suppress(UserError):  # missing or damaged: the race runs again
         name = None if options.again else storage.read_versioned(path, "auto", _FORMAT_VERSION, fix="").get("backend")
     if name not in options.among.split():
-        name = _winner(_race(trial, options.among.split(), cell.placement))
-        with suppress(OSError):
-            storage.write_versioned(path, "auto", _FORMAT_VERSION, {"backend": name})
+        records = _race(trial, options.among.split(), cell.placement)
+        name = _winner(records)
+        if any(record.metrics.get("device_was_busy") for record in records) and sum(map(counts, records)) > 1:
+            say("The device was busy, so this choice is not remembered.")
+        else:
+            with suppress(OSError):
+                storage.write_versioned(path, "auto", _FORMAT_VERSION, {"backend": name})
     say(f"backend=auto takes {name}: none that passes the gate is clearly faster. backend.again=true measures anew.")
     return settings.on_backend(name)
 
@@ -67,6 +71,7 @@ def _trial(cell: Cell) -> Settings:
 def _race(trial: Settings, names: list[str], placement: Placement) -> list[Record]:
     records = []
     with TemporaryDirectory() as scratch, deferred_signals() as stop:
+        trial = trial if _make_results_dir(trial, needed=False) else replace(trial, results_dir=scratch)
         for settings in [trial.on_backend(name) for name in names]:
             say(f"\nbackend=auto is timing {settings.backend}.")
             apart = replace(placement, folder=Path(scratch, settings.backend), unattended=True, silent=True)

@@ -1,7 +1,8 @@
 """One stage on one backend: the backend it gets, the gate it passes, and the record it fills."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from tenfold.backends import create_backend
 from tenfold.backends.device import GIB, open_device
-from tenfold.backends.interface import Backend, Work, ranks_of
+from tenfold.backends.interface import Backend, Shape, Work, ranks_of
 from tenfold.backends.own import adapted
 from tenfold.backends.parallel import ParallelBackend
 from tenfold.backends.ranks import Ranks, join
@@ -25,8 +26,10 @@ from tenfold.experiments.timing import median_rate
 from tenfold.model.config import ModelConfig
 from tenfold.model.own.config import OwnConfig
 from tenfold.model.own.source import fingerprint
+from tenfold.model.weights import Weights, initial_weights
 from tenfold.pipeline.checkpoint import STATE, Checkpoint, OwnWeights
 from tenfold.pipeline.interrupts import StoppedError
+from tenfold.pipeline.training.fitting import Gate
 from tenfold.pipeline.training.loop import Job, TrainResult, train
 from tenfold.pipeline.workdir import RunFolder, announce, find_checkpoint, run_folder
 
@@ -71,7 +74,7 @@ class Cell:
     def backend(self) -> Backend:
         settings, ranks = self.settings, self.settings.ranks
         device = open_device(_device_of(ranks, settings.device) if ranks else settings.device, settings.memory_gib)
-        self.record.device, self.meter = device.name, Meter(find_sensors(device))
+        self.record.device, self.meter = device.name, Meter(find_sensors(device), device, ranks.size if ranks else 1)
         backend = create_backend(settings.backend, device, settings.precision, **settings.backend_options)
         backend = adapted(backend, settings.asked_model, settings.own.fuse_attention)
         self.record.device, self.record.precision = backend.device.name, backend.precision
@@ -127,11 +130,18 @@ class Cell:
         with_muon = work == "train" and self.settings.optimizer.matrices == "muon"
         self.record.provider = self.record.provider or self.backend.provider(config, work) + ", Muon" * with_muon
 
+    def note_sensors(self, start: float, stop: float, tokens_per_s: float | None) -> None:
+        self.record.metrics |= self.meter.figures(start, stop, tokens_per_s)
+        if self.record.metrics.get("device_was_busy"):
+            say(f"Caution: other programs were using {self.backend.device.name}, so this speed may read low.")
+
     def note_peak(self) -> None:
         if not self.backend.device.outside_torch:
             self.record.peak_gib = self.backend.device.peak_bytes() / GIB
 
-    def gate(self, config: ModelConfig, work: Work) -> None:
+    def gate(
+        self, config: ModelConfig, work: Work, shapes: Sequence[Shape] = (), first_weights: Weights | None = None
+    ) -> None:
         """stage=verify always runs it. Other stages take an earlier pass, the full one if there was one."""
         settings, record, verifying = self.settings, self.record, self.settings.stage == "verify"
         self.backend.check(work)
@@ -142,6 +152,11 @@ class Cell:
         checkpointing = settings.train.activation_checkpointing and work == "train"
         matrices = settings.optimizer.matrices if work == "train" else "adamw"
         options = settings.backend_options | {"checkpointing": checkpointing, "matrices": matrices}
+        options["shapes"] = sorted(shapes)
+        if self.backend.precision == "fp8" and work == "train":
+            first_weights = first_weights or initial_weights(config, settings.seed)
+            # Scales follow each tensor's order of magnitude, and nothing finer.
+            options["sizes"] = [round(math.log10(float(w[-1].abs().max()) + 1e-9)) for w in first_weights.values()]
         if isinstance(config, OwnConfig):
             options["source"] = fingerprint(config.recipe.path)
         memo = GateMemo.locate(self.workdir, self.backend, config, work, options)
@@ -159,6 +174,8 @@ class Cell:
                 seed=settings.seed,
                 activation_checkpointing=checkpointing,
                 matrices=matrices,
+                shapes=shapes,
+                first_weights=first_weights,
             )
             memo.remember(result)
         record.gate_results.append(asdict(result))
@@ -173,29 +190,40 @@ class Cell:
                 f"({failed}). Try another backend or precision; gate.enabled=false runs it unchecked."
             )
 
+    def training_gate(self, config: ModelConfig) -> Gate:
+        """For `fit_trainer`, which knows the micro-batch."""
+
+        def gate(shapes: Sequence[Shape], first_weights: Weights) -> bool:
+            started, metrics = time.perf_counter(), self.record.metrics
+            self.gate(config, "train", shapes, first_weights)
+            metrics["gate_seconds"] = metrics.get("gate_seconds", 0) + time.perf_counter() - started
+            self.backend.device.reset_peak()
+            return self.settings.gate.enabled
+
+        return gate
+
     def train(self, job: Job, hold_data: Callable[[], None]) -> TrainResult:
         """`hold_data` makes the job's data the workdir's default, which a refused run or a sweep must not do."""
 
         def start() -> None:
             if self.placement.folder is None and self.ranks.leads:
                 hold_data()
-            gating = time.perf_counter()
-            self.gate(job.model, "train")
-            self.record.metrics["gate_seconds"] = time.perf_counter() - gating
-            self.backend.device.reset_peak()
 
         self.note_model(job.model)
         self.record.tokens_per_step = job.data.tokens_per_step
         backend = self.backend  # which also finds the device's sensors
         started = time.perf_counter()
         with self.meter.running():
-            result = train(job, backend, start)
+            result = train(job, backend, start, self.training_gate(job.model))
         self.record.metrics["seconds"] = time.perf_counter() - started - self.record.metrics.get("gate_seconds", 0)
         self.record.metrics["last_step"] = result.last_step
         if result.checkpoint:
             self.record.metrics["checkpoint"] = str(result.checkpoint)
         if not result.losses:
-            self.record.reason = "The run had already finished."
+            stopped = f"Stopped by a {result.stopped_by}, with no good step."
+            self.record.reason = stopped if result.stopped_by else "The run had already finished."
+            if result.signal:
+                raise StoppedError(result.signal)
             return result
         self._note_training(job, result)
         if result.signal:
@@ -207,7 +235,7 @@ class Cell:
         assert rate is not None
         self.note_peak()
         record.set_rate(rate)
-        record.metrics |= self.meter.figures(*result.stepping, rate.median / self.ranks.size)
+        self.note_sensors(*result.stepping, rate.median / self.ranks.size)
         record.first_step = result.first_step
         if result.stopped_by:
             record.reason = f"Stopped by a {result.stopped_by}{', and saved' * job.train.save}."
@@ -225,6 +253,7 @@ class Cell:
         }
         if job.lineage.stage == "pretrain":  # the formula assumes full-length sequences
             record.metrics["tflops"] = rate.median * job.model.flops_per_token() / 1e12
+        record.metrics |= result.incidents
         stride = -(-len(result.losses) // RAW_SAMPLES)
         record.raw = {
             "stride": stride,

@@ -43,8 +43,13 @@ def _inputs(settings: Settings) -> str:
     return storage.digest([held, sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)])
 
 
+def _was_disturbed(record: Record) -> bool:
+    """A benchmark on a busy device is to be run again. A whole training run is too dear for that."""
+    return bool(record.metrics.get("device_was_busy") and record.config.get("train", {}).get("benchmark_seconds"))
+
+
 def remember(settings: Settings, record: Record, source: Path | None) -> None:
-    if record.status == "ok":
+    if record.status == "ok" and not _was_disturbed(record):
         content = {"record": record.path(Path()).name, "inputs": _inputs(settings), "source": source and str(source)}
         with suppress(OSError):  # it only costs running the cell again
             storage.write_versioned(_marker(settings), "finished", _FORMAT_VERSION, content)

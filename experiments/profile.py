@@ -78,9 +78,8 @@ def run_profile(cell: Cell) -> None:
     data = TextWindows(tokens, config.context, settings.train.tokens_per_step, settings.seed, may_repeat=True)
     cell.note_model(config)
     require_room_for_state(backend, config)
-    cell.gate(config, "train")
-    state = TrainState(initial_weights(config, settings.seed))
-    fitted = fit_trainer(backend, config, state, data.step_shapes, settings.train, settings.optimizer)
+    state, gate = TrainState(initial_weights(config, settings.seed)), cell.training_gate(config)
+    fitted = fit_trainer(backend, config, state, data.step_shapes, settings.train, settings.optimizer, gate=gate)
     if not (on_gpu or isinstance(fitted.trainer, TorchTrainer)):
         raise UnsupportedError(f"On a CPU the profiler sees only PyTorch's work, and {backend.name} has its own.")
 

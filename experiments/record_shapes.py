@@ -7,6 +7,7 @@ from typing import Any
 _FIGURES = (
     *("attention_bound", "bandwidth_gb_per_s", "cold_startup_seconds", "device_peak_gib", "first_token_ms"),
     *("gemm_tflops", "joules_per_token", "seconds", "startup_seconds", "step_seconds", "tflops"),
+    *("warm_first_token_ms", "reply_tokens_per_s", "cold_reply_tokens_per_s", "new_tokens"),
     *("epochs", "lr", "stepping_seconds", "total_steps", "trained_tokens"),
 )
 
@@ -42,6 +43,8 @@ def misshapen(record: Mapping[str, Any]) -> list[str]:
         "config.model": isinstance(model, dict) and _are_numbers([model.get("width", 0)]),
         "metrics.validation_loss": _are_numbers([metrics.get("validation_loss") or 0]),
         "config.memory_gib": _are_numbers([config.get("memory_gib") or 0]),
+        "config.train": isinstance(config.get("train", {}), dict),
+        "raw.token_seconds": _are_numbers(raw.get("token_seconds", [])),
         "config.optimizer": isinstance(config.get("optimizer", {}), dict),
         "config.backend_options": isinstance(config.get("backend_options", {}), dict),
     }

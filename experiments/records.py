@@ -13,6 +13,7 @@ from tenfold.experiments.record_shapes import misshapen
 from tenfold.experiments.timing import Rate
 
 FORMAT_VERSION = 1
+_SETTLED_POWER_SECONDS = 4.0  # the median of a longer span lies past the lag
 REMEDIED = "with "  # starts the variant of a cell that ran with the doctor's fix
 
 
@@ -78,6 +79,24 @@ class Record:
 
 def with_muon(record: Record) -> bool:
     return record.config.get("optimizer", {}).get("matrices") == "muon"
+
+
+def _conditions(record: Record) -> str:
+    """The settings beside the work that change a speed. Rows that differ in them share no baseline."""
+    cap, train = record.config.get("memory_gib"), record.config.get("train", {})
+    parts = [f"within {cap:g} GiB"] if cap else []
+    if record.stage in ("pretrain", "sft"):
+        parts += [f"micro-batches of {train['micro_batch']}"] if train.get("micro_batch") else []
+        parts += ["activation checkpointing"] * bool(train.get("activation_checkpointing"))
+        parts += ["FSDP2"] * (train.get("parallel") == "fsdp") + ["offloaded"] * bool(train.get("cpu_offload"))
+    return ", ".join(parts)
+
+
+def _power_figure(record: Record, name: str) -> float | None:
+    """None where the work was too short for the sensor to follow it, though a record may hold one."""
+    steps = record.raw.get("step_seconds") or record.raw.get("token_seconds") or []
+    seconds = record.metrics.get("stepping_seconds", sum(steps))
+    return None if 0 < seconds < _SETTLED_POWER_SECONDS else record.metrics.get(name)
 
 
 def _fits(value: object, kind: Any) -> bool:

@@ -2,13 +2,14 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 from tenfold.backends import backend_module
 from tenfold.backends.device import is_out_of_memory
 from tenfold.backends.ranks import Ranks, leave
 from tenfold.console import mute, say, say_anyway
-from tenfold.errors import UnavailableError, UnsupportedError, UserError, describe_os_error, require
+from tenfold.errors import UnavailableError, UnsupportedError, UserError, WrongResultError, describe_os_error, require
 from tenfold.experiments import provenance
 from tenfold.experiments.cell import Cell, GateFailedError, Placement
 from tenfold.experiments.records import Record, new_id
@@ -20,10 +21,12 @@ from tenfold.pipeline.interrupts import StoppedError
 
 _STATUSES: dict[type[Exception], str] = {
     GateFailedError: "incorrect",
+    WrongResultError: "incorrect",
     WrongExportError: "incorrect",
     UnsupportedError: "unsupported",
     UnavailableError: "unavailable",
 }
+_READING_STAGES = ("infer", "evaluate")  # their answer is printed, so they can do without a record
 _OUT_OF_MEMORY = (
     "Out of memory. Saved checkpoints are intact. Close other programs or raise memory_gib, then run the same command; "
     "in training, a lower train.micro_batch or train.activation_checkpointing=true needs less."
@@ -60,10 +63,24 @@ def results_dir(settings: Settings) -> Path:
     return Path(settings.results_dir).expanduser()
 
 
+def _make_results_dir(settings: Settings, needed: bool) -> bool:
+    """Whether it takes a record. Where one is `needed`, this fails now, and not after days."""
+    folder = results_dir(settings) / "records"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"0")
+    except OSError as error:
+        if needed:
+            raise OSError(error.errno, error.strerror, str(folder)) from None
+        return False
+    return True
+
+
 def run_cell(settings: Settings, placement: Placement | None = None, record: Record | None = None) -> Outcome:
     """A user's error is printed and recorded, not raised. A bug is recorded and raised."""
     record = record or start_record(settings)
-    (results_dir(settings) / "records").mkdir(parents=True, exist_ok=True)  # fail now, and not after days
+    _make_results_dir(settings, needed=settings.stage not in _READING_STAGES)
     exit_status, ranks = 0, settings.ranks or Ranks()
     if not ranks.leads:
         mute()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tenfold.backends.device import open_device
-from tenfold.backends.interface import Precompiler, count_targets
+from tenfold.backends.interface import Precompiler, Shape, count_targets
 from tenfold.backends.max import MaxBackend
 from tenfold.console import progress_bar, say
 from tenfold.errors import UnsupportedError, require
@@ -24,8 +24,9 @@ from tenfold.pipeline import infer, prepare, sft
 from tenfold.pipeline.checkpoint import Checkpoint
 from tenfold.pipeline.evaluate import validation_set
 from tenfold.pipeline.held_tokens import hold
-from tenfold.pipeline.pretrain import pretraining_job
+from tenfold.pipeline.pretrain import DEFAULT_SEQUENCES, pretraining_job
 from tenfold.pipeline.qa.reading import find_examples, held_examples_path
+from tenfold.pipeline.training.fitting import _likely_shapes
 from tenfold.pipeline.workdir import announce, run_folder
 
 _STOCK_QUESTION, _STOCK_OPENING = "What is the capital of Velmora?", "The history of"
@@ -67,6 +68,15 @@ def run_precompile(cell: Cell) -> None:
     cell.record.provider = f"{backend.provider(config, 'train')}; compiled, not run"
 
 
+def _pretraining_shapes(cell: Cell, config: ModelConfig) -> list[Shape]:
+    """The micro-batch that stage=pretrain would take with the same keys. An interpreter takes only a typed one."""
+    train = cell.settings.train
+    if getattr(cell.backend, "interpreted", False) and not train.micro_batch:
+        return []
+    rows = max(1, train.tokens_per_step // config.context) if train.tokens_per_step else DEFAULT_SEQUENCES
+    return _likely_shapes(cell.backend, config, [Shape(rows, config.context)], train)
+
+
 def run_verify(cell: Cell) -> None:
     config = cell.chosen_model()
     cell.backend.device.reset_peak()
@@ -76,7 +86,7 @@ def run_verify(cell: Cell) -> None:
         say(f"{cell.backend.name} does not train, so its evaluation and decoding are checked.")
         cell.gate(config, "evaluate")
     else:
-        cell.gate(config, "train")
+        cell.gate(config, "train", _pretraining_shapes(cell, config))
     cell.gate(config, "decode")
     cell.note_peak()
     say(f"{cell.backend.name} passes the gate in {cell.backend.precision} on {cell.backend.device.name}.")
@@ -144,19 +154,22 @@ def run_evaluate(cell: Cell) -> None:
     cell.note_model(checkpoint.model)
     cell.backend.check("evaluate")
     validation = validation_set(checkpoint, settings.data, settings.sft, cell.workdir, settings.train.eval_steps)
-    cell.gate(checkpoint.model, "evaluate")
+    cell.gate(checkpoint.model, "evaluate", [validation.batches[0].shape])
     cell.backend.device.reset_peak()
     evaluator, seconds, summed = cell.backend.evaluator(checkpoint.model, checkpoint.weights()), [], 0.0
-    for batch in progress_bar(iterable=validation.batches, desc="evaluate"):
-        started = time.perf_counter()
-        summed += evaluator.evaluate([batch]) * count_targets([batch])
-        seconds.append(time.perf_counter() - started)
+    with cell.meter.running():
+        for batch in progress_bar(iterable=validation.batches, desc="evaluate"):
+            started = time.perf_counter()
+            summed += evaluator.evaluate([batch]) * count_targets([batch])
+            seconds.append(time.perf_counter() - started)
+        ended = time.perf_counter()
     loss, sizes = summed / validation.targets, [batch.inputs.numel() for batch in validation.batches]
     require(math.isfinite(loss), "The loss is NaN or infinite. Try precision=fp32, or an earlier checkpoint.")
     cell.note_peak()
     record.set_rate(median_rate(sizes, seconds))
     record.tokens_per_step = max(sizes)
     record.metrics = {"data": validation.name, "targets": validation.targets, "validation_loss": loss}
+    cell.note_sensors(ended - sum(seconds), ended, record.tokens_per_s)
     say(f"Validation loss {loss:.4f}, on {validation.targets:,} tokens of {validation.name}.")
 
 
@@ -175,7 +188,7 @@ def run_infer(cell: Cell) -> None:
     with cell.meter.running():
         out = io.StringIO() if cell.placement.silent else sys.stdout
         replies = responder.chat(out) if prompt is None else [responder.reply(prompt, out)]
-    ended = time.perf_counter()
+        ended = time.perf_counter()
     cell.note_peak()
     seconds = [taken for reply in replies for taken in reply.token_seconds[1:]]
     record.set_rate(median_rate([1] * len(seconds), seconds))
@@ -187,14 +200,23 @@ def run_infer(cell: Cell) -> None:
         "new_tokens": sum(len(reply.token_seconds) for reply in replies),
     }
     if record.tokens_per_s and prompt is not None:
-        record.metrics |= {"first_token_ms": 1e3 * replies[0].token_seconds[0], "token_ms": 1e3 / record.tokens_per_s}
-        record.metrics |= cell.meter.figures(ended - sum(seconds), ended, record.tokens_per_s)
+        cold, warm = replies[0].token_seconds[0], responder.warm_first_token_seconds(prompt)
+        record.metrics |= {
+            "first_token_ms": 1e3 * cold,
+            "warm_first_token_ms": 1e3 * warm,
+            "token_ms": 1e3 / record.tokens_per_s,
+            "reply_tokens_per_s": (1 + len(seconds)) / (warm + sum(seconds)),
+            "cold_reply_tokens_per_s": (1 + len(seconds)) / (cold + sum(seconds)),
+        }
+        cell.note_sensors(ended - sum(seconds), ended, record.tokens_per_s)
     record.raw = {
         "first_token_seconds": [taken for reply in replies for taken in reply.token_seconds[:1]],
         "token_seconds": [round(taken, 7) for taken in seconds[:RAW_SAMPLES]],
     }
     if record.tokens_per_s:
-        say(f"{record.metrics['new_tokens']:,} tokens, at {record.tokens_per_s:,.0f} tokens/s.")
+        count, taken = record.metrics["new_tokens"], sum(sum(reply.token_seconds) for reply in replies)
+        rates = f"{count / taken:,.0f} tokens/s with the prefill, and {record.tokens_per_s:,.0f} after it"
+        say(f"{count:,} tokens, at {rates}.")
 
 
 def run_doctor(cell: Cell) -> None:

@@ -20,7 +20,7 @@ from tenfold.model.weights import Weights, check_weights, read_tensors
 from tenfold.pipeline.qa.template import Template
 from tenfold.pipeline.tokenizer import FILE_NAME, Tokenizer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE, MODEL, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 EXPORTED, EXPORTED_VERSION = "tenfold.json", 1  # our own part of a Hugging Face folder that we wrote
 DEFAULT_IMPORTED_CONTEXT = 2048  # training uses the whole context, and some published ones have 131,072 tokens
@@ -34,6 +34,8 @@ class Progress:
     position: int = 0  # samples consumed, counted across epochs
     validation_loss: float | None = None
     saved_at: float = 0.0
+    passed_over: int = 0  # of those samples, the ones whose steps were rolled back
+    settings: dict[str, Any] = field(default_factory=dict, hash=False)  # the learning rate's and the optimiser's keys
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ def save_checkpoint(
                 "tokenizer": tokenizer.fingerprint,
                 "checksums": {name: storage.checksum(draft / name) for name in (MODEL, OPTIMIZER)},
             }
-            storage.write_versioned(draft / STATE, "checkpoint", FORMAT_VERSION, content)
+            storage.write_versioned(
+                draft / STATE, "checkpoint", FORMAT_VERSION, content | {"digest": storage.digest(content)}
+            )
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"{folder} could not be written ({error}). Earlier checkpoints are intact. "
@@ -102,6 +106,9 @@ class Checkpoint:
             f"{folder} is an export, not a checkpoint. Run its generate.py, or give the checkpoint that it came from.",
         )
         content = storage.read_versioned(folder / STATE, "checkpoint", FORMAT_VERSION, fix=_fix(folder))
+        if "settings" in content or "digest" in content:  # from version 3 on
+            is_whole = content.pop("digest", None) == storage.digest(content)
+            require(is_whole, f"{folder / STATE} is damaged: its checksum has changed. {_fix(folder)}")
         try:
             lineage = Lineage(
                 content["stage"],
@@ -115,7 +122,12 @@ class Checkpoint:
             )
             loss = content["validation_loss"]
             progress = Progress(
-                int(content["step"]), int(content["position"]), loss and float(loss), float(content["saved_at"])
+                int(content["step"]),
+                int(content["position"]),
+                loss and float(loss),
+                float(content["saved_at"]),
+                content.get("passed_over", 0),
+                content.get("settings", {}),
             )
             TrainState({}, **content["optimizer"])
             checksums = {name: content["checksums"][name] for name in (MODEL, OPTIMIZER)}

@@ -1,8 +1,9 @@
 """The text that a finished checkpoint is scored on: what it was not trained on, in its own tokens."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tenfold.backends.interface import Batch, Shape, count_targets
 from tenfold.console import say
@@ -12,7 +13,7 @@ from tenfold.pipeline import sample
 from tenfold.pipeline.checkpoint import Checkpoint
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.held_tokens import held_tokens
-from tenfold.pipeline.prepare import find_tokens
+from tenfold.pipeline.prepare import _DiskError, find_tokens
 from tenfold.pipeline.pretrain import DEFAULT_SEQUENCES, validation_windows
 from tenfold.pipeline.qa.examples import split_held_out
 from tenfold.pipeline.qa.reading import find_examples, held_examples_path
@@ -45,8 +46,9 @@ def validation_set(
         if rows:
             length = min(checkpoint.model.context, round_up(max(len(row.tokens) - 1 for row in rows), 8))
             return _batched(name, Rows(rows[: most_tokens // length], length))
-    tokens = _tokens(checkpoint, data, workdir)
-    windows = validation_windows(tokens.stream("validation"), checkpoint.model.context, steps * DEFAULT_SEQUENCES)
+    with ExitStack() as stack:
+        tokens = _tokens(checkpoint, data, workdir, stack)
+        windows = validation_windows(tokens.stream("validation"), checkpoint.model.context, steps * DEFAULT_SEQUENCES)
     require(bool(windows.rows), f"{tokens.manifest.source} has no validation split. Set data.corpus to more text.")
     return _batched(tokens.manifest.source, windows)
 
@@ -64,7 +66,7 @@ def _held_out_answers(checkpoint: Checkpoint, data: DataConfig, sft: SftConfig, 
     return f"{examples.source}'s held-out answers", [row for e in held_out if (row := rows[e]) is not None]
 
 
-def _tokens(checkpoint: Checkpoint, data: DataConfig, workdir: Path) -> TokenSet:
+def _tokens(checkpoint: Checkpoint, data: DataConfig, workdir: Path, stack: ExitStack) -> TokenSet:
     if not data.corpus:
         with suppress(UserError):  # tokens that cannot be opened are no more use than none
             held = held_tokens(workdir)
@@ -73,4 +75,9 @@ def _tokens(checkpoint: Checkpoint, data: DataConfig, workdir: Path) -> TokenSet
                 return held
         say("The workdir has no validation text in this tokenizer, so the bundled sample stands in. Set data.corpus.")
         data = DataConfig(corpus=str(sample.CORPUS), validation_fraction=0.5, workers=1)
-    return find_tokens(replace(data, tokenizer=str(checkpoint.tokenizer_source)), workdir)
+    data = replace(data, tokenizer=str(checkpoint.tokenizer_source))
+    try:
+        return find_tokens(data, workdir)
+    except (OSError, _DiskError):
+        say(f"{workdir} cannot be written, so the text is prepared in a temporary folder.")
+        return find_tokens(data, Path(stack.enter_context(TemporaryDirectory())))

@@ -1,6 +1,7 @@
 """The infer stage: streamed text from a checkpoint."""
 
 import itertools
+import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -132,6 +133,15 @@ class Responder:
         if len(times) - 1 == count < config.max_new_tokens:
             say(f"Stopped after {count} tokens: the model's context is full.")
         return Reply(text, len(tokens), [later - earlier for earlier, later in itertools.pairwise(times)])
+
+    def warm_first_token_seconds(self, prompt: str) -> float:
+        """A process's first prefill also loads kernels. This repeats it, up to three times within a second."""
+        tokens, decoder, seconds = self.encode(prompt), self._ready_decoder(), list[float]()
+        while len(seconds) < 3 and sum(seconds) < 1:
+            started = time.perf_counter()
+            list(generate(decoder, self.tokenizer, tokens, 1, Sampling(), stop_at_end=False))
+            seconds.append(time.perf_counter() - started)
+        return statistics.median(seconds)
 
     def chat(self, out: TextIO) -> list[Reply]:
         say("Each line is a new prompt. Ctrl-C stops a reply, and Ctrl-D leaves.")

@@ -8,7 +8,7 @@ import re
 import sqlite3
 import time
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from tenfold.errors import UserError, require
 from tenfold.pipeline import sample
 from tenfold.pipeline.corpus.duplicates import SeenDocuments
 from tenfold.pipeline.corpus.files import list_corpus_files
+from tenfold.pipeline.corpus.identity import _corpus_key, _known_contents
 from tenfold.pipeline.corpus.reader import CorpusReader, Position
 from tenfold.pipeline.corpus.workers import clean_chunk, map_chunks, tokenize_chunk
 from tenfold.pipeline.data import DataConfig
@@ -28,6 +29,10 @@ from tenfold.pipeline.shards import MANIFEST, SPLITS, Manifest, ShardWriter, Tok
 from tenfold.pipeline.tokenizer import Tokenizer
 
 _SEEN = "seen.sqlite"
+
+
+class _DiskError(UserError):
+    """The workdir is full or read-only."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,24 @@ def prepare(data: DataConfig, workdir: Path) -> PrepareResult:
 def find_tokens(data: DataConfig, workdir: Path) -> TokenSet:
     """Tokens to train on. Naming the held corpus again needs none of the keys that it was prepared with."""
     if data.corpus and not is_token_folder(Path(data.corpus).expanduser()):
-        asked = _settings(data, _corpus_files(Path(data.corpus).expanduser(), workdir))
+        corpus = Path(data.corpus).expanduser()
+        key = _corpus_key(_corpus_files(corpus, workdir), _known_corpora(workdir))
         with suppress(UserError):  # whatever is wrong with the held tokens, these may be others
-            held = held_tokens(workdir)
-            if held and held.manifest.settings.get("files") == asked["files"] and not _conflicts(data, held):
-                return held
+            if (held := held_tokens(workdir)) and not _conflicts(data, held):
+                used = held.manifest.settings
+                if used.get("files") == key:
+                    return held
+                if held.manifest.source == corpus.resolve().name and used["files"] not in _known_contents(
+                    _known_corpora(workdir)
+                ):
+                    # Its bytes were never noted. If they are the same, the same keys give the same tokens.
+                    keys: dict[str, Any] = {name: used[name] for name in used.keys() - {"files", "tokenizer"}}
+                    data = replace(data, **keys, tokenizer=data.tokenizer or (used["tokenizer"] and str(held.folder)))
     return _prepare(data, workdir).tokens
+
+
+def _known_corpora(workdir: Path) -> Path:
+    return tokens_root(workdir) / "corpora.json"
 
 
 def _prepare(data: DataConfig, workdir: Path) -> PrepareResult:
@@ -72,9 +89,11 @@ def _prepare(data: DataConfig, workdir: Path) -> PrepareResult:
     if not data.corpus:
         say("No corpus is given or prepared, so this uses the bundled sample. Set data.corpus to use your own.")
     files = _corpus_files(corpus, workdir)
-    settings = _settings(data, files)
+    settings = _settings(data, _corpus_key(files, _known_corpora(workdir)))
     name = re.sub(r"[^0-9A-Za-z]+", "-", corpus.resolve().name)[:40]
     folder, new_tokens = tokens_root(workdir) / f"{name}-{storage.digest(settings)[:8]}", 0
+    if (folder / MANIFEST).exists() and not (folder / _SEEN).exists() and Manifest.load(folder).complete:
+        return PrepareResult(TokenSet.open(folder), 0, 0.0)  # with no lock, which a read-only workdir would refuse
     with storage.locked(folder, busy_fix="Wait for it to finish, or use another workdir."):
         storage.remove_unfinished(folder)
         workers = data.workers or _core_count()
@@ -115,13 +134,13 @@ def _given_tokenizer(data: DataConfig) -> Tokenizer | None:
     return Tokenizer.load(Path(data.tokenizer).expanduser()) if data.tokenizer else None
 
 
-def _settings(data: DataConfig, files: list[Path]) -> dict[str, Any]:
+def _settings(data: DataConfig, corpus_key: str) -> dict[str, Any]:
     """Everything that the shards depend on. `allow_truncated` only decides whether to finish them."""
     given = _given_tokenizer(data)
     names = ["text_key", "encoding", "max_tokens", "validation_fraction", "shard_tokens"]
     names += [] if given else ["vocab_size", "tokenizer_sample_mb"]
     return {
-        "files": storage.digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]),
+        "files": corpus_key,
         "tokenizer": given and given.fingerprint,
         **{name: getattr(data, name) for name in names},
     }
@@ -129,7 +148,7 @@ def _settings(data: DataConfig, files: list[Path]) -> dict[str, Any]:
 
 def _conflicts(data: DataConfig, tokens: TokenSet) -> list[str]:
     """The keys that the user has set, and that these tokens do not honour."""
-    asked, default = _settings(data, []), _settings(DataConfig(), [])
+    asked, default = _settings(data, ""), _settings(DataConfig(), "")
     used = tokens.manifest.settings | {"tokenizer": tokens.manifest.tokenizer}
     return [f"data.{key}" for key, value in asked.items() if value not in (default[key], used.get(key))]
 
@@ -199,4 +218,4 @@ def _write_shards(reader: CorpusReader, data: DataConfig, folder: Path, manifest
             save()
             return train.total + validation.total - already
     except sqlite3.Error as error:
-        raise UserError(f"{folder / _SEEN} cannot be written ({error}). Free some disk space and run again.") from None
+        raise _DiskError(f"{folder / _SEEN} cannot be written ({error}). Free some disk space and run again.") from None

@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 
 from tenfold import storage
 from tenfold.errors import UserError, require
+from tenfold.pipeline.checksums import _block_checksums, _matches, _stored_checksums
 from tenfold.pipeline.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
+
+
+class DamagedShardError(UserError):
+    """A shard's bytes are not those that were written."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,7 @@ class ShardWriter:
         name = f"{self.split}-{sum(shard.split == self.split for shard in self.manifest.shards):05d}.bin"
         storage.publish(self.draft, self.folder / name)
         self.manifest.shards.append(Shard(name, self.split, self.pending, self.hash.hexdigest()))
+        _block_checksums(self.folder / name, self.hash.hexdigest())
         self.file, self.hash, self.pending = None, hashlib.sha256(), 0
 
     def close(self) -> None:
@@ -102,12 +108,13 @@ class ShardWriter:
 
 
 class TokenStream:
-    """One split's shards, memory-mapped and read as if they were one array."""
+    """One split's shards, memory-mapped and read as if they were one array. Every read is checked."""
 
     def __init__(self, folder: Path, manifest: Manifest, split: str) -> None:
         shards = [shard for shard in manifest.shards if shard.split == split]
         self.arrays = [np.memmap(folder / shard.file, manifest.dtype, mode="r") for shard in shards]
         self.starts = np.cumsum([0, *(shard.tokens for shard in shards)])
+        self.folder, self.shards, self.checksums = folder, shards, dict[int, NDArray[np.uint32] | None]()
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -118,9 +125,22 @@ class TokenStream:
         index = int(np.searchsorted(self.starts, start, side="right")) - 1
         while count > 0 and index < len(self.arrays):
             piece = self.arrays[index][start - self.starts[index] :][:count]
+            self._check(index, int(start - self.starts[index]), len(piece))
             pieces.append(piece)
             start, count, index = start + len(piece), count - len(piece), index + 1
         return np.concatenate(pieces)
+
+    def _check(self, index: int, start: int, count: int) -> None:
+        shard, array = self.shards[index], self.arrays[index]
+        path, span = self.folder / shard.file, (start * array.itemsize, (start + count) * array.itemsize)
+        if index not in self.checksums:
+            self.checksums[index] = _stored_checksums(path, shard.sha256)
+        if not _matches(array, self.checksums[index], *span):  # the shard's own SHA-256 says which of the two is wrong
+            self.checksums[index] = _block_checksums(path, shard.sha256)
+        if not _matches(array, self.checksums[index], *span):
+            raise DamagedShardError(
+                f"{path} is damaged: its checksum has changed. {_fix(self.folder)} A run then resumes where it stopped."
+            )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tenfold.model.config import ModelConfig
 from tenfold.model.own.config import OwnConfig
 from tenfold.model.own.source import named_file
 from tenfold.pipeline import hub
-from tenfold.pipeline.checkpoint import Checkpoint, Lineage
+from tenfold.pipeline.checkpoint import MODEL, Checkpoint, Lineage
 from tenfold.pipeline.tokenizer import Tokenizer
 
 DEFAULT_RUN = "default"
@@ -97,8 +97,7 @@ def find_checkpoint(
         path = path if path.is_dir() else path.parent
         return RunFolder(path).latest() or Checkpoint.open(path, imported_context)
     runs = [RunFolder(path) for stage in stages for path in sorted((workdir / stage).glob("*/"))]
-    newest = [folder.latest() for folder in runs if run in (None, folder.path.name)]
-    latest = max(filter(None, newest), key=lambda checkpoint: checkpoint.progress.saved_at, default=None)
+    latest = _newest([folder for folder in runs if run in (None, folder.path.name)])
     if latest is None:
         named = f" in a run named {run}" if run else ""
         raise UserError(f"{workdir} has no checkpoint{named}. Run stage=pretrain first, or set workdir or checkpoint.")
@@ -107,6 +106,26 @@ def find_checkpoint(
     if (best := RunFolder(latest.folder.parent).best()) is None:
         raise UserError(f"No checkpoint in {latest.folder.parent} has a validation loss. Use checkpoint=latest.")
     return best
+
+
+def _newest(runs: Sequence[RunFolder]) -> Checkpoint | None:
+    """A damaged run is passed over, unless it was written last: another model must not answer in its place."""
+
+    def written(folder: Path) -> float:
+        return (folder / MODEL if (folder / MODEL).exists() else folder).stat().st_mtime
+
+    whole, damaged = [], {}
+    for folders in filter(None, (run.checkpoint_folders() for run in runs)):
+        try:
+            whole.append(Checkpoint.open(folders[-1]))
+        except UserError as error:
+            damaged[folders[-1]] = error
+    latest = max(whole, key=lambda checkpoint: checkpoint.progress.saved_at, default=None)
+    for folder, problem in damaged.items():
+        if latest is None or written(folder) > written(latest.folder):
+            raise UserError(f"{problem}{' Or name another run with run=NAME.' * bool(latest)}")
+        say(f"Passing over {folder.parent}, an older run that cannot be opened.")
+    return latest
 
 
 def announce(checkpoint: Checkpoint, asked_model: ModelConfig | None, tokenizer: str | None) -> None:

@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import shutil
@@ -30,6 +31,14 @@ def private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(home / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Releasing a device collects garbage, which takes a third of a second if it walks all that was ever imported."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -39,7 +39,10 @@ def _dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callab
     return call
 
 
-def lowered(function: Callable[..., Any], inductor: bool, fuse: bool, on_gpu: bool) -> Callable[..., Any]:
+@functools.cache
+def _compiler(inductor: bool, fuse: bool, on_gpu: bool) -> Callable[..., Any]:
+    """One for each setting, since Dynamo reuses what it has traced only for the same object."""
+
     def backend(module: GraphModule, inputs: list[Any]) -> Any:
         if fuse:
             fuse_attention(module)
@@ -49,7 +52,11 @@ def lowered(function: Callable[..., Any], inductor: bool, fuse: bool, on_gpu: bo
 
         return compile_fx(module, inputs, config_patches=training_options(on_gpu) or None)
 
-    return _dynamo(function, backend) if inductor or fuse else function
+    return backend
+
+
+def lowered(function: Callable[..., Any], inductor: bool, fuse: bool, on_gpu: bool) -> Callable[..., Any]:
+    return _dynamo(function, _compiler(inductor, fuse, on_gpu)) if inductor or fuse else function
 
 
 def source_file(config: ModelConfig) -> Path:

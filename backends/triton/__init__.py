@@ -20,7 +20,7 @@ from tenfold.errors import UnavailableError, UnsupportedError, require_choice
 from tenfold.model.config import ModelConfig
 from tenfold.model.operations import Attend
 from tenfold.model.transformer import Transformer
-from tenfold.model.weights import Weights, build_model, check_weights, parameter_count
+from tenfold.model.weights import Weights, build_model, check_weights, parameter_count, parameter_shapes
 
 if TYPE_CHECKING:
     from tenfold.backends.triton.choices import Choices
@@ -58,6 +58,7 @@ class TritonBackend:
         self.base = device.choose_precision(("bf16" if device.is_gpu else "fp32") if precision == "fp8" else precision)
         self.precision = "fp8" if precision == "fp8" else self.base
         self.captured = captures(options.capture, device)
+        self._stands_for: dict[ModelConfig, ModelConfig] = {}
 
     def check(self, work: Work) -> None:
         if importlib.util.find_spec("triton") is None:
@@ -182,7 +183,19 @@ class TritonBackend:
         from tenfold.backends.triton.decoder import TritonDecoder
 
         model = set_attention(build_model(config, weights, self.device.torch), decode_attention)
-        return TritonDecoder(model, batch, self.device, self.base, self.quantized, self.captured, self._choices)
+        work = self._decoding_work(self._stands_for.get(config, config) if batch == 1 else config, batch)
+        return TritonDecoder(model, batch, self.device, self.base, self.quantized, self.captured, self._choices, work)
+
+    def _decoding_work(self, config: ModelConfig, batch: int) -> str:
+        return f"decoding {self.base} {self.quantized} {batch} {config}"
+
+    def decode_as(self, shallow: ModelConfig, whole: ModelConfig) -> None:
+        if self.captured and self._choices and self._decoding_work(whole, 1) not in self._choices.chosen:
+            place = self.device.torch
+            self.decoder(
+                whole, {name: 0.02 * torch.randn(s, device=place) for name, s in parameter_shapes(whole).items()}
+            )
+        self._stands_for[shallow] = whole
 
     def contenders(self, cases: Sequence[Case]) -> list[tuple[Case, Contender]]:
         self.check("evaluate")

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from triton.testing import do_bench
 
-from tenfold.backends.capture import capture
 from tenfold.backends.choices import Choices
 from tenfold.backends.device import Device
 from tenfold.backends.torch_decoder import FixedShapeDecoder
@@ -97,6 +96,7 @@ class TritonDecoder(FixedShapeDecoder):
         int8: bool,
         captured: bool,
         choices: Choices | None = None,
+        work: str = "",
     ) -> None:
         self.padding = torch.zeros(batch, 1, dtype=torch.long, device=device.torch)
         self.int8 = round_to_int8(model) if int8 else {}
@@ -104,11 +104,11 @@ class TritonDecoder(FixedShapeDecoder):
         if captured and choices:
             layouts = {"portable": PORTABLE} | LAYOUTS
             timers = {name: partial(self._seconds, layout) for name, layout in layouts.items()}
-            self._use(layouts[choices.fastest(f"decoding {precision} {int8} {batch} {model.config}", timers)])
+            self._use(layouts[choices.fastest(work or f"decoding {precision} {int8} {batch} {model.config}", timers)])
 
     def _use(self, layout: Layout) -> None:
         self.lowered = _lower(self.int8, layout, self.model)
-        (self.step,) = capture([self._step])
+        self._capture()
 
     def _seconds(self, layout: Layout) -> float:
         self._use(layout)

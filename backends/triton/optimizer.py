@@ -1,12 +1,13 @@
 """Weights, their casts, gradients and moments in flat buffers, and the fused update over them."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tenfold.backends.flat import FlatGroup, groups_by_decay, muon_stacks
-from tenfold.backends.interface import TrainState
+from tenfold.backends.interface import TrainState, _load
 from tenfold.backends.triton.kernels.optimizer import adamw_step, muon_step, summed_squares
 from tenfold.backends.triton.lowering import head_name, padded_vocabulary
 from tenfold.backends.triton.scaling import Scales
@@ -51,18 +52,23 @@ class FlatAdamW:
             {name: unpadded(kind, name) for name in state.weights} for kind in ("weight", "gradient")
         )
         self.moments = {key: unpadded(*key.split("/", 1)) for key in config.moment_keys(state.weights)}
-        for name, weight in state.weights.items():
-            self.weights[name].copy_(weight)
-        for key in self.moments if state.moments else ():
-            self.moments[key].copy_(state.moments[key])
+        self.load(state)
+
+    def load(self, state: TrainState) -> None:
+        self.updates.fill_(state.updates)
+        _load(self.weights, self.moments, state)
         for weights, *_, cast in (*self.flat.values(), *self.stacks.values()):
             cast.copy_(weights)
+        if self.scales:
+            self.scales.restart()
 
     @torch.no_grad()
     def update(self, lr: Tensor, loss_scale: Tensor) -> Tensor:
         """Apply the gradients, unless their norm is not finite, and clear them. Returns that norm, unscaled."""
         squares = [summed_squares(flat[1]) for flat in (*self.flat.values(), *self.stacks.values())]
         norm = torch.stack(squares).sum().sqrt() / loss_scale
+        if self.scales:
+            norm = norm.masked_fill(self.scales.refuses(), math.nan)
         self.updates += norm.isfinite()
         divisor = torch.where(norm.isfinite(), clip_divisor(norm, self.config) * loss_scale, 0)
         controls = torch.stack([lr, divisor, *(1 - self.betas**self.updates).float()])

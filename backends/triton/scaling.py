@@ -7,37 +7,45 @@ import torch
 from torch import Tensor
 
 from tenfold.backends.device import Device
-from tenfold.backends.triton.kernels.fp8 import LIMIT, SCALE, SEEN, STATE, Twin, cast_both_ways
+from tenfold.backends.triton.kernels.fp8 import _COUNTS, _TINY, LIMIT, SCALE, SEEN, STATE, Twin, cast_both_ways
 from tenfold.backends.triton.linear import Fp8Side
 
 _HEADROOM = 2.0  # for the next step's values to grow into
-_MEMORY = 0.9  # a scale rises at once, and falls by at most a tenth in a step
+_MEMORY, _LONGEST_MEMORY = 0.9, 8.0  # a scale rises at once. It falls by a tenth a step, from at most 8 times too high
+_FITS = 2.0**-7, 8.0  # a tensor's largest value, over the largest that its scale can hold
+_MOST_SATURATED = 2e-3  # of its values. A few outliers may be cut off
+_ZERO = 1e-30
 
 
 def fp8_formats(device: Device) -> tuple[torch.dtype, torch.dtype] | None:
     """For values and for gradients, or None without FP8 matrix units."""
-    usual = torch.float8_e4m3fn, torch.float8_e5m2
+    usual = torch.float8_e4m3fn, torch.float8_e4m3fn  # e5m2's rounding of gradients costs 0.01 in loss
     if not device.is_gpu:
         return usual
     properties = torch.cuda.get_device_properties(device.torch)
     if not torch.version.hip:
         return usual if (properties.major, properties.minor) >= (8, 9) else None
     if properties.gcnArchName.startswith("gfx942"):
-        return torch.float8_e4m3fnuz, torch.float8_e4m3fnuz  # Triton 3.6 cannot compile a store to its e5m2
+        return torch.float8_e4m3fnuz, torch.float8_e4m3fnuz
     return usual if properties.gcnArchName.startswith(("gfx95", "gfx12")) else None
 
 
 class Scales:
+    """A scale comes from the steps before. Where one proves far off, its step changes no weight, and is repeated."""
+
     def __init__(self, layers: int, formats: tuple[torch.dtype, torch.dtype], device: Device) -> None:
-        self.formats, self.states = formats, torch.ones(3 * layers, STATE, device=device.torch)
-        self.states[:, SEEN] = 0
+        self.formats, self.states = formats, torch.zeros(3 * layers, STATE, device=device.torch)
+        self.states[:, SCALE] = self.states[:, LIMIT] = 1
         self.unused, self.memory = list(self.states), torch.zeros((), device=device.torch)
         self.weights: list[tuple[Tensor, Fp8Side]] = []
         self.settled = False
+        self.insists = torch.ones((), dtype=torch.bool, device=device.torch)  # on scales that fit
+        self.refused = torch.zeros_like(self.insists)  # the last step, for its scales
+        self.counts = torch.zeros(3 * layers, 3, dtype=torch.float64, device=device.torch)
 
     def _twin(self, dtype: torch.dtype) -> Twin:
-        state = self.unused.pop()
-        state[LIMIT] = torch.finfo(dtype).max
+        state, least = self.unused.pop(), torch.ones(1, dtype=torch.uint8).view(dtype).float()
+        state[LIMIT], state[_TINY] = torch.finfo(dtype).max, float(least) / 2
         return Twin(dtype, state)
 
     def side(self, weight: Tensor, with_input: bool, with_gradient: bool) -> Fp8Side:
@@ -61,15 +69,42 @@ class Scales:
             for _, side in self.weights:
                 side.sums_are_zero = False
 
+    def refuses(self) -> Tensor:
+        """Whether this step's values were flushed or cut off, as a tensor's first values after zeros are."""
+        scale, seen, limit = (self.states[:, column] for column in (SCALE, SEEN, LIMIT))
+        share = seen / (scale * limit)
+        values, saturated, _ = self.states[:, _COUNTS].T
+        misfits = (share < _FITS[0]) | (share > _FITS[1]) | (saturated > _MOST_SATURATED * values)
+        misfits &= seen.isfinite() & (seen > _ZERO)
+        return self.refused.copy_(misfits.any() & self.insists)
+
     def renew(self) -> None:
         scale, seen, limit = (self.states[:, column] for column in (SCALE, SEEN, LIMIT))
-        wanted = torch.maximum(_HEADROOM * seen / limit, self.memory * scale)
-        scale.copy_(torch.where(seen.isfinite() & (seen > 1e-30), wanted, scale))
+        needed = _HEADROOM * seen / limit
+        remembered = torch.where(scale * _FITS[0] > seen / limit, 0, self.memory * scale)
+        wanted = remembered.clamp(needed, _LONGEST_MEMORY * needed)
+        scale.copy_(torch.where(seen.isfinite() & (seen > _ZERO), wanted, scale))
         seen.zero_()
+        self.counts += self.states[:, _COUNTS] * ~self.refused
+        self.states[:, _COUNTS].zero_()
         for weight, side in self.weights:
             cast_both_ways(weight, side.weight, side.transposed)
+
+    def restart(self) -> None:
+        """For other weights, whose first step finds its scales anew."""
+        self.states[:, SCALE], self.states[:, SEEN], self.settled = 1, 0, False
+        self.memory.zero_()
+        self.renew()  # which finds the weights' largest values
+        self.renew()
+        self.counts.zero_()
 
     def settle(self) -> None:
         """Until now, each scale followed the last values alone."""
         self.memory.fill_(_MEMORY)
         self.settled = True
+
+    def take_counts(self) -> Tensor:
+        """For each tensor, in the order of making: values not zero, saturated and flushed, since last asked."""
+        counts = self.counts.flip(0).cpu()
+        self.counts.zero_()
+        return counts

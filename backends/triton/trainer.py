@@ -6,15 +6,18 @@ from contextlib import nullcontext
 
 import torch
 
-from tenfold.backends.interface import Batch, Shape, StepResult, count_targets
+from tenfold.backends.interface import Batch, Rounding, Shape, StepResult
 from tenfold.backends.torch_trainer import TorchTrainer
 from tenfold.backends.triton.optimizer import FlatAdamW
+
+_MOST_REPEATS = 8
 
 
 class TritonTrainer(TorchTrainer):
     """Gradients have fixed places, and the update clears them as it reads them."""
 
     optimizer: FlatAdamW
+    repeated_steps = 0
 
     def _start(self) -> None:
         scales = self.optimizer.scales
@@ -32,12 +35,31 @@ class TritonTrainer(TorchTrainer):
     _clear_gradients = _drop_gradients
 
     def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
-        scales = self.optimizer.scales
+        result, scales, repeats = super().step(batches, lr), self.optimizer.scales, 0
+        # Scales are not saved, so a first step finds them this way too. Some depend on others, which takes a few tries.
+        while scales and math.isnan(result.grad_norm) and scales.refused:
+            repeats += 1
+            scales.insists.fill_(repeats < _MOST_REPEATS)
+            result = super().step(batches, lr)
+            scales.insists.fill_(True)
         if scales and not scales.settled:
-            # Scales are not saved: two passes that change no weight find them, since some depend on others.
-            for _ in range(2):
-                self._send(torch.tensor([0, math.nan, 1 / max(1, count_targets(batches))]), self.controls)
-                self._run(batches[:1], [self.accumulate[batches[0].shape]])
-                self.update()
             scales.settle()
-        return super().step(batches, lr)
+        else:
+            self.repeated_steps += repeats > 0
+        return result
+
+    def _forget_rehearsal(self) -> None:
+        if self.optimizer.scales:
+            self.optimizer.scales.restart()
+
+    def rounding(self) -> dict[str, Rounding]:
+        if not (scales := self.optimizer.scales):
+            return {}
+        names = {cast.data_ptr(): name.removesuffix(".weight") for name, cast in self.optimizer.padded["cast"].items()}
+        labels = [
+            f"{names[weight.data_ptr()]}'s {role}"
+            for weight, side in scales.weights
+            for role, twin in (("input", side.input), ("gradient", side.gradient), ("weight", side.weight))
+            if twin
+        ]
+        return dict(zip(labels, (Rounding(*row) for row in scales.take_counts().long().tolist()), strict=False))

@@ -1,28 +1,38 @@
 """The correctness gate: a backend against the model in fp64, with eager's own error as the yardstick."""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import psutil
 
 from tenfold.backends import create_backend
 from tenfold.backends.device import GIB
-from tenfold.backends.interface import Backend, Work
+from tenfold.backends.interface import Backend, Shape, TunedByDepth, Work
 from tenfold.backends.own import adapted
+from tenfold.backends.update import MOMENTS
 from tenfold.errors import require
-from tenfold.experiments.gate.judge import Check, judge, measure
-from tenfold.experiments.gate.reference import decoding_reference, evaluation_reference, training_reference
-from tenfold.experiments.gate.trial import make_trial, observe_decoding, observe_evaluation, observe_training
+from tenfold.experiments.gate.emulation import _EmulatedFp8
+from tenfold.experiments.gate.judge import Check, Deviations, judge, measure
+from tenfold.experiments.gate.reference import Reference, _training_reference, decoding_reference, evaluation_reference
+from tenfold.experiments.gate.trial import (
+    Observation,
+    Trial,
+    _from_first_weights,
+    _in_pieces,
+    _observe_first_steps,
+    make_trial,
+    observe_decoding,
+    observe_evaluation,
+    observe_training,
+)
 from tenfold.model.config import ModelConfig
 from tenfold.model.own.config import OwnConfig
-from tenfold.model.weights import parameter_count
+from tenfold.model.weights import Weights, initial_weights, parameter_count
 
 _QUICK_LAYERS = 2  # every layer runs the same code, and two show that they don't share what they shouldn't
-_QUICK_CPU_LENGTH = 64
-_SIDES = {
-    "train": (observe_training, training_reference),
-    "evaluate": (observe_evaluation, evaluation_reference),
-    "decode": (observe_decoding, decoding_reference),
-}
+_LAVISH_CPU_FLOPS = 3e9  # of a micro-batch. Above it, a CPU takes the run's own just once
+_Observe = Callable[[Backend, Trial], Iterator[Observation]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class GateResult:
     layers: int
     length: int
     checks: list[Check]
+    rows: int = 2  # of the largest micro-batch
 
     @property
     def passed(self) -> bool:
@@ -57,44 +68,86 @@ def run_gate(
     seed: int = 0,
     activation_checkpointing: bool = False,
     matrices: str = "adamw",
+    shapes: Sequence[Shape] = (),
+    first_weights: Weights | None = None,
 ) -> GateResult:
-    """`quick` keeps the model's width and switches but two layers, and on a CPU uses short sequences."""
+    """`quick` keeps the model's width, context and switches, but two layers.
+
+    `shapes` are the run's micro-batches, since kernels are chosen by shape. FP8 also trains from its `first_weights`.
+    """
     backend.check(work)
-    device, length = backend.device, config.context
-    if isinstance(config, OwnConfig):  # which has no layers to leave out, and may mask by distance
+    device, whole = backend.device, config
+    if isinstance(config, OwnConfig):  # which has no layers to leave out
         config, quick = replace(config, dropout=False), False
     if quick:
         config = replace(config, layers=min(config.layers, _QUICK_LAYERS))
-        length = length if device.is_gpu else min(length, _QUICK_CPU_LENGTH)
+        if work == "decode" and isinstance(backend, TunedByDepth):
+            backend.decode_as(config, whole)
+    shapes = shapes or [Shape(3 if work == "train" else 2, config.context)]
+    largest = max(shapes, key=math.prod)
+    is_dear = (
+        getattr(backend, "interpreted", False) or config.flops_per_token() * math.prod(largest) > _LAVISH_CPU_FLOPS
+    )
+    frugal = work == "train" and not device.is_gpu and is_dear
     if work == "train":
-        _require_host_memory(backend, config, length, activation_checkpointing)
-    trial = make_trial(config, length, seed, activation_checkpointing, matrices)
-    observe, refer = _SIDES[work]
-    reference = refer(trial, device)
-    sides, yardstick = [], "bf16" if backend.precision == "fp8" else backend.precision  # eager has no FP8
-    eager = adapted(create_backend("eager", device, yardstick), config, getattr(backend, "fuse", False))
-    for side in (eager, backend):
-        device.release()
-        sides.append(measure(observe(side, trial), reference, device))
+        _require_host_memory(backend, config, math.prod(largest), activation_checkpointing)
+    trial = make_trial(config, config.context, seed, activation_checkpointing, matrices, shapes, frugal)
+    yardstick, precision = _yardstick(backend, config, work)
+
+    def compare(trial: Trial, reference: Reference, observe: _Observe) -> list[Deviations]:
+        deviations = []
+        for side in (backend, yardstick):
+            device.release()
+            given = _fitted_to(side, trial) if side is yardstick and work == "train" else trial
+            deviations.append(measure(observe(side, given), reference, device))
+        return deviations
+
+    if work == "train":
+        found, usual = compare(*_training_reference(trial, device, trial.tuned), observe_training)
+    elif work == "evaluate":
+        found, usual = compare(trial, evaluation_reference(trial, device), observe_evaluation)
+    else:
+        found, usual = compare(trial, decoding_reference(trial, device), observe_decoding)
+    if precision == "fp8":
+        real = _from_first_weights(trial, first_weights or initial_weights(config, seed))
+        real, reference = _training_reference(real, device, real.tuned)
+        reference = {"first_weights": reference[MOMENTS[0]]}
+        for deviations, more in zip((found, usual), compare(real, reference, _observe_first_steps), strict=True):
+            deviations |= more
+        del reference
     device.release()
     has_kinks = isinstance(config, OwnConfig) and config.facts.has_kinks
-    checks = judge(
-        sides[1],
-        sides[0],
-        backend.precision if work == "train" else yardstick,
-        backend.quantized,
-        has_kinks,
-        matrices == "muon",
+    checks = judge(found, usual, precision, backend.quantized, has_kinks, matrices == "muon")
+    length = max(shape.length for shape in shapes)
+    return GateResult(work, "quick" if quick else "full", config.layers, length, checks, largest.rows)
+
+
+def _yardstick(backend: Backend, config: ModelConfig, work: Work) -> tuple[Backend, str]:
+    """With the precision whose bar holds. Only training steps run in FP8."""
+    if backend.precision == "fp8" and work == "train":
+        return _EmulatedFp8(backend.device), "fp8"
+    precision = "bf16" if backend.precision == "fp8" else backend.precision
+    return adapted(
+        create_backend("eager", backend.device, precision), config, getattr(backend, "fuse", False)
+    ), precision
+
+
+def _fitted_to(yardstick: Backend, trial: Trial) -> Trial:
+    """A CPU was checked for room beforehand."""
+    if not yardstick.device.is_gpu:
+        return trial
+    room = yardstick.device.free_bytes() - 16 * parameter_count(trial.config)
+    return _in_pieces(
+        trial, int(0.7 * room / yardstick.activation_bytes(trial.config, trial.spec.activation_checkpointing))
     )
-    return GateResult(work, "quick" if quick else "full", config.layers, length, checks)
 
 
-def _require_host_memory(backend: Backend, config: ModelConfig, length: int, checkpointing: bool) -> None:
+def _require_host_memory(backend: Backend, config: ModelConfig, tokens: int, checkpointing: bool) -> None:
     """Running out of RAM gets a process killed without a word, so look first."""
     # Four fp64 results, the weights and one copy of a trainer's state; on a CPU, the trainer too.
     needed, free = (32 + 4 + 12) * parameter_count(config), psutil.virtual_memory().available
     if not backend.device.is_gpu:
-        needed += 16 * parameter_count(config) + 2 * length * backend.activation_bytes(config, checkpointing)
+        needed += 16 * parameter_count(config) + tokens * backend.activation_bytes(config, checkpointing)
         free = backend.device.free_bytes()
     require(
         needed <= free,

@@ -18,12 +18,14 @@ class Bar(NamedTuple):
     multiple: float  # of eager's error at the same precision
     floor: float  # as a share of the RMS of all the check's tensors together
     cap: float  # as a share of the tensor's own RMS; it holds however wrong eager is
+    few_multiple: float = 0.0  # a larger one for a tensor of few elements, whose errors do not average out
 
 
 BARS = {"fp32": Bar(2, 1e-6, 1e-4), "bf16": Bar(3, 1e-3, 8e-2), "fp16": Bar(3, 2e-4, 2e-2)}
 BARS["tf32"] = BARS["fp16"]  # its products round to as many bits
-# Against eager in bf16. e5m2 keeps five bits fewer, which is 32 times the rounding.
-BARS["fp8"] = Bar(32, 1e-2, 0.5)
+BARS["fp8"] = Bar(1.5, 2e-3, 0.5, 4)  # against an emulation of the same rounding
+_FP8_SCALARS = {"gradient_norm": Bar(4, 1e-2, 0.5)}  # three numbers, where the emulation may be right by luck
+_FEW_ELEMENTS = 1000
 QUANTIZED_BAR = Bar(math.inf, 1e-3, 8e-2)  # eager has no such error to compare with, so only bf16's cap holds
 _NEVER_FP8 = ("logits", "loss")  # only training steps run in FP8
 _FROM_GRADIENTS = ("gradients", *MOMENTS, "updates")
@@ -82,9 +84,9 @@ def judge(
     with_muon: bool = False,
 ) -> list[Check]:
     bar = QUANTIZED_BAR if quantized else BARS[precision]
-    bars = dict.fromkeys(_NEVER_FP8, BARS["bf16"]) if precision == "fp8" else {}
+    bars = dict.fromkeys(_NEVER_FP8, BARS["bf16"]) | _FP8_SCALARS if precision == "fp8" else {}
     if has_kinks:  # an error of e flips a share e of ReLU's slopes outright, which is an error of its root
-        bars |= dict.fromkeys(_FROM_GRADIENTS, Bar(bar.multiple, max(bar.floor, 1e-3), math.sqrt(bar.cap)))
+        bars |= dict.fromkeys(_FROM_GRADIENTS, bar._replace(floor=max(bar.floor, 1e-3), cap=math.sqrt(bar.cap)))
     if with_muon:  # it lifts a gradient's weakest directions to full size, and their errors with them
         bars["updates"] = bar._replace(cap=math.sqrt(bar.cap))
     return [_judge_check(name, candidate[name], eager[name], bars.get(name, bar)) for name in eager]
@@ -104,7 +106,10 @@ def _judge_check(check: str, candidate: dict[str, Deviation], eager: dict[str, D
         # A key's bias has no true gradient, and a share of nothing would refuse eager's own rounding.
         size = eager[name].size if eager[name].size > _ZERO * whole else whole
         # The cap comes first because `min` keeps its first argument when the second is NaN.
-        return min(cap * size, bar.multiple * eager[name].error) + bar.floor * whole
+        # Behind a projection that starts at zero, a gradient is a speck of the whole, and must still be right.
+        floor = 10 * bar.floor * size if check == "first_weights" else bar.floor * whole
+        multiple = max(bar.multiple, bar.few_multiple * (eager[name].elements < _FEW_ELEMENTS))
+        return min(cap * size, multiple * eager[name].error) + floor
 
     def strain(name: str) -> float:
         error = candidate[name].error

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tenfold import storage
+from tenfold.backends.choices import _choices_made, _still_hold
 from tenfold.backends.device import kernel_switches
 from tenfold.backends.interface import Backend, Work
 from tenfold.errors import UserError
@@ -30,13 +31,20 @@ class GateMemo:
         return cls(workdir / "gates" / f"{storage.digest([machine, job])}.json")
 
     def recall(self) -> GateResult | None:
-        with suppress(UserError, KeyError, TypeError):  # missing or damaged: the gate just runs again
+        with suppress(
+            UserError, OSError, KeyError, TypeError, AttributeError
+        ):  # missing or damaged: the gate just runs again
             content = storage.read_versioned(self.path, "gate", _FORMAT_VERSION, fix="")
+            if not _still_hold(content.pop("choices", {})):  # other kernels would run now
+                return None
             return GateResult(**{**content, "checks": [Check(**check) for check in content["checks"]]})
         return None
 
     def remember(self, result: GateResult) -> None:
-        if result.passed:
-            storage.write_versioned(self.path, "gate", _FORMAT_VERSION, asdict(result))
-        else:
-            self.path.unlink(missing_ok=True)
+        with suppress(OSError):  # a workdir that is read-only or full only costs running the gate again
+            if result.passed:
+                storage.write_versioned(
+                    self.path, "gate", _FORMAT_VERSION, asdict(result) | {"choices": _choices_made()}
+                )
+            else:
+                self.path.unlink(missing_ok=True)

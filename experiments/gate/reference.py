@@ -1,5 +1,6 @@
 """The trial in fp64, with written-out attention and the pure update rule, and no backend's trainer or decoder."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -9,84 +10,134 @@ from torch.utils.checkpoint import checkpoint
 from tenfold.backends.device import Device
 from tenfold.backends.eager import set_attention
 from tenfold.backends.interface import Batch, count_targets
-from tenfold.backends.update import MOMENTS, adamw, clip_divisor, gradient_norm, muon
-from tenfold.experiments.gate.trial import Trial
+from tenfold.backends.update import MOMENTS, OptimizerConfig, adamw, clip_divisor, muon
+from tenfold.experiments.gate.trial import Trial, _decoding_batch
 from tenfold.model.operations import IGNORE, written_out_attention
 from tenfold.model.transformer import Transformer
-from tenfold.model.weights import build_model
+from tenfold.model.weights import build_model, parameter_count
 
-Reference = dict[str, dict[str, Tensor]]  # by check, then by tensor; on the CPU
+Reference = dict[str, dict[str, Tensor]]  # by check, then by tensor
+
+_PIECE = 2**16  # values that a CPU updates at once, so that the temporaries stay in its cache
 
 
 def _model(trial: Trial, device: Device) -> Transformer:
     return set_attention(build_model(trial.config, trial.weights, device.torch, torch.float64), written_out_attention)
 
 
-def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    chosen = logits.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
-    return ((logits.logsumexp(dim=-1) - chosen) * (targets != IGNORE)).sum()
+def _keeping_place(trial: Trial, device: Device) -> torch.device:
+    """Four results in fp64 would take 9.4 GiB of the card at 314M parameters. Where they fit, it saves the copies."""
+    has_room = device.is_gpu and 4 * 32 * parameter_count(trial.config) < device.free_bytes()
+    return device.torch if has_room else torch.device("cpu")
 
 
-def _accumulate(model: Transformer, batches: list[Batch], device: Device) -> float:
-    """One sequence at a time, so that it fits a 16 GB card."""
-    count, total = count_targets(batches), 0.0
+def _by_sequence(batches: Sequence[Batch], device: Device) -> list[tuple[Tensor, Tensor]]:
+    """Each distinct input (1, time), with all the targets (time, copies) that it has in any row."""
+    groups: dict[tuple[int, ...], list[Tensor]] = {}
     for batch in batches:
-        for inputs, targets in zip(batch.inputs.to(device.torch), batch.targets.to(device.torch), strict=True):
-            loss = _summed_loss(model(inputs[None])[0], targets) / count
+        for inputs, targets in zip(batch.inputs.tolist(), batch.targets, strict=True):
+            groups.setdefault(tuple(inputs), []).append(targets)
+    return [
+        (torch.tensor([inputs], device=device.torch), torch.stack(targets, dim=1).to(device.torch))
+        for inputs, targets in groups.items()
+    ]
+
+
+def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    chosen = logits.gather(-1, targets.clamp(min=0))
+    return ((logits.logsumexp(dim=-1, keepdim=True) - chosen) * (targets != IGNORE)).sum()
+
+
+def _mean_loss(model: Transformer, batches: Sequence[Batch], device: Device) -> float:
+    """With gradients on, it adds the loss's to them. One sequence at a time, so that it fits a 16 GB card."""
+    count, total = count_targets(batches), 0.0
+    for inputs, targets in _by_sequence(batches, device):
+        loss = _summed_loss(model(inputs)[0], targets) / count
+        if loss.requires_grad:
             loss.backward()
-            total += loss.item()
+        total += loss.item()
     return total
 
 
 @torch.no_grad()
+def _logits(model: Transformer, rows: Tensor, device: Device, place: torch.device, first: int = 0) -> Tensor:
+    distinct, order = rows.unique(dim=0, return_inverse=True)
+    return torch.cat([model(row[None].to(device.torch))[:, first:].to(place) for row in distinct])[order]
+
+
+@torch.no_grad()
 def evaluation_reference(trial: Trial, device: Device) -> Reference:
-    model = _model(trial, device)
-    logits = torch.cat([model(row[None].to(device.torch)).cpu() for row in trial.probe.inputs])
-    loss = _summed_loss(logits, trial.probe.targets) / count_targets([trial.probe])
+    place = _keeping_place(trial, device)
+    logits = _logits(_model(trial, device), trial.probe.inputs, device, place)
+    loss = _summed_loss(logits, trial.probe.targets[..., None].to(place)) / count_targets([trial.probe])
     return {"logits": {"logits": logits}, "loss": {"evaluation": loss[None]}}
 
 
 def training_reference(trial: Trial, device: Device) -> Reference:
-    reference = evaluation_reference(trial, device)
-    model, config = _model(trial, device), trial.spec.optimizer
-    for block in model.blocks:
+    return _training_reference(trial, device, lambda norm: trial)[1]
+
+
+@torch.enable_grad()
+def _training_reference(trial: Trial, device: Device, tune: Callable[[float], Trial]) -> tuple[Trial, Reference]:
+    """`tune` gives the trial to go on with, once the first gradient's norm is known."""
+    place, model = _keeping_place(trial, device), _model(trial, device)
+    with torch.no_grad():
+        loss = torch.tensor([_mean_loss(model, trial.steps[-1][0], device)], dtype=torch.float64)
+    reference = {"logits": {"logits": _logits(model, trial.probe.inputs, device, place)}, "loss": {"evaluation": loss}}
+    for block in model.blocks if len(model.blocks) > 2 else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     parameters = dict(model.named_parameters())
-    # The moments wait on the CPU: in fp64 they would take 4.7 GiB of the card at 314M parameters.
-    means, squares = ({name: torch.zeros((), dtype=torch.float64) for name in parameters} for _ in MOMENTS)
+    keys = trial.spec.optimizer.moment_keys(parameters)
+    moments = {key: torch.zeros_like(parameters[name], device=place) for key, name in keys.items()}
     losses, norms = [], []
     for update, (batches, lr) in enumerate(trial.steps, start=1):
-        losses.append(_accumulate(model, batches, device))
+        losses.append(_mean_loss(model, batches, device))
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         model.zero_grad()
-        norm = gradient_norm(gradients.values())
+        norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(g) for g in gradients.values()]))
         norms.append(norm.item())
-        with torch.no_grad():
-            for name, parameter in parameters.items():
-                gradient = gradients.pop(name) / clip_divisor(norm, config)
-                mean = means[name].to(device.torch)
-                if config.takes_muon(name, parameter):
-                    updated, mean = muon(parameter, gradient, mean, lr, config)
-                    squares.pop(name, None)
-                else:
-                    moments = (mean, squares[name].to(device.torch))
-                    updated, (mean, square) = adamw(parameter, gradient, moments, lr, update, config)
-                    squares[name] = square.cpu()
-                parameter.copy_(updated)
-                means[name] = mean.cpu()
+        trial = tune(norms[0]) if update == 1 else trial
+        for name, parameter in parameters.items():
+            own = [moments[key] for moment in MOMENTS if (key := f"{moment}/{name}") in moments]
+            gradient = gradients.pop(name).div_(clip_divisor(norm, trial.rule(update)))
+            _update(parameter.detach(), gradient, own, lr, update, trial.rule(update))
         if update == 1:
-            reference["gradients"] = dict(means)
-    return reference | {
+            reference["gradients"] = {name: moments[f"{MOMENTS[0]}/{name}"].clone() for name in parameters}
+    for moment in MOMENTS:
+        reference[moment] = {name: moments[key] for key, name in keys.items() if key.startswith(f"{moment}/")}
+    return trial, reference | {
         "loss_curve": {"losses": torch.tensor(losses, dtype=torch.float64)},
         "gradient_norm": {"norms": torch.tensor(norms, dtype=torch.float64)},
-        MOMENTS[0]: means,
-        MOMENTS[1]: squares,
-        "updates": {name: (p.detach() - trial.weights[name].to(device.torch)).cpu() for name, p in parameters.items()},
+        "updates": {
+            name: p.detach().sub_(trial.weights[name].to(p.device)).to(place) for name, p in parameters.items()
+        },
     }
+
+
+def _update(
+    parameter: Tensor, gradient: Tensor, moments: list[Tensor], lr: float, update: int, config: OptimizerConfig
+) -> None:
+    """In place. One moment means Muon."""
+    if len(moments) == 1:
+        results = muon(parameter, gradient, moments[0].to(parameter.device), lr, config)
+        parameter.copy_(results[0])
+        moments[0].copy_(results[1])
+        return
+    whole = [torch.atleast_1d(tensor) for tensor in (parameter, gradient, *moments)]
+    rows = len(whole[0]) if parameter.is_cuda else max(1, _PIECE // whole[0][0].numel())
+    for weight, piece, mean, square in zip(*(tensor.split(rows) for tensor in whole), strict=True):
+        updated, new = adamw(weight, piece, (mean.to(weight.device), square.to(weight.device)), lr, update, config)
+        for old, value in zip((weight, mean, square), (updated, *new), strict=True):
+            old.copy_(value)
 
 
 @torch.no_grad()
 def decoding_reference(trial: Trial, device: Device) -> Reference:
-    """A full forward pass, with no cache."""
-    logits = _model(trial, device)(trial.probe.inputs[:1].to(device.torch))[0, trial.prompt_length - 1 :].cpu()
-    return {"prefill": {"logits": logits[:1]}, "cached_decode": {"logits": logits[1:]}}
+    """Full forward passes, with no cache."""
+    model, place = _model(trial, device), torch.device("cpu")
+    logits = _logits(model, trial.probe.inputs[:1], device, place, trial.prompt_length - 1)[0]
+    return {
+        "prefill": {"logits": logits[:1]},
+        "cached_decode": {"logits": logits[1:]},
+        "batched_decode": {"logits": _logits(model, _decoding_batch(trial), device, place, -3)},
+    }

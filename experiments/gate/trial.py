@@ -1,12 +1,13 @@
 """The work that the gate gives to every side, and what it observes when a backend does it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from tenfold.backends.interface import Backend, Batch, Evaluator, Shape, TrainerSpec, TrainState
+from tenfold.backends.interface import Backend, Batch, Evaluator, Shape, Trainer, TrainerSpec, TrainState
 from tenfold.backends.update import MOMENTS, OptimizerConfig
 from tenfold.model.config import ModelConfig
 from tenfold.model.operations import IGNORE
@@ -14,9 +15,11 @@ from tenfold.model.weights import Weights, parameter_count, parameter_shapes
 
 Observation = tuple[str, dict[str, Tensor]]  # a check's name, and its tensors by name
 
-_RATES = (1e-4, 3e-4, 2e-4)  # they change, so that a rate baked into a graph shows
-_CLIP = 0.02  # far below the gradient's norm, so that clipping acts
+_RATES = (1e-4, 3e-4, 2e-4)  # they change, so that a learning rate baked into a graph shows
 _DECODED_TOKENS = 8
+_FEW = 3  # rows, micro-batches or distinct sequences: a first, a second and a later one
+_SHORT = 64
+_MOST_LOGITS = 2**24
 
 
 @dataclass(frozen=True)
@@ -25,37 +28,94 @@ class Trial:
     weights: Weights
     spec: TrainerSpec
     steps: list[tuple[list[Batch], float]]  # micro-batches and learning rate
-    probe: Batch  # for logits, evaluation, causality and decoding
+    probe: Batch  # for logits, causality, decoding and an evaluator's loss
+    resumed_clip: float | None = None  # if set, a new trainer with this clip takes over after the first step
 
     @property
     def prompt_length(self) -> int:
         length = self.probe.shape.length
         return length - min(_DECODED_TOKENS, length // 2)
 
+    def rule(self, update: int) -> OptimizerConfig:
+        is_resumed = update > 1 and self.resumed_clip is not None
+        return replace(self.spec.optimizer, clip=self.resumed_clip or 0) if is_resumed else self.spec.optimizer
+
+    def tuned(self, norm: float) -> "Trial":
+        """For this norm of the first gradient, which stays under the clip. The later ones, of fewer targets, pass it.
+
+        An eps near the gradient's size makes the update smooth in it. With a tiny one, Adam turns rounding noise on a
+        zero gradient into a full step, and nothing could be compared.
+        """
+        norm = float(f"{norm:.2g}") if 0 < norm < math.inf else 1.0  # the same on every rank
+        rule = replace(self.spec.optimizer, eps=0.5 * norm / parameter_count(self.config) ** 0.5, clip=4 * norm)
+        resumed_clip = None if self.resumed_clip is None else norm / 2
+        return replace(self, spec=replace(self.spec, optimizer=rule), resumed_clip=resumed_clip)
+
 
 def make_trial(
-    config: ModelConfig, length: int, seed: int, activation_checkpointing: bool, matrices: str = "adamw"
+    config: ModelConfig,
+    length: int,
+    seed: int,
+    activation_checkpointing: bool,
+    matrices: str = "adamw",
+    shapes: Sequence[Shape] = (),
+    frugal: bool = False,
 ) -> Trial:
+    """On the run's micro-batch `shapes`, or else three rows of `length`. `frugal` takes the longest once, and no other.
+
+    Rows repeat a few sequences, each with targets of its own, so that the reference's cost does not grow with them.
+    """
     generator = torch.Generator().manual_seed(seed)
-    shape = Shape(2, length)
+    shapes = sorted(set(shapes) or [Shape(_FEW, length)], key=math.prod, reverse=True)
+    short, longest = Shape(_FEW, min(length, _SHORT)), max(shapes, key=lambda shape: shape.length)
+    if frugal and longest.length > _SHORT:
+        first, later = [longest, short, short], [short, short]
+    else:
+        shapes += [short] * (shapes[0].rows < _FEW)
+        first, later = shapes + [shapes[0]] * (_FEW - len(shapes)), [shapes[-1], shapes[0]]
 
-    def batch(masked_share: float) -> Batch:
-        inputs, targets = (torch.randint(config.vocab_size, shape, generator=generator) for _ in range(2))
-        targets[-1, : int(masked_share * length)] = IGNORE
-        return Batch(inputs, targets)
+    def step(shapes: Sequence[Shape], distinct: int) -> list[Batch]:
+        sequences, batches = (
+            torch.randint(config.vocab_size, (distinct, longest.length + _SHORT), generator=generator),
+            [],
+        )
+        for number, shape in enumerate(shapes):
+            count = 1 if frugal and shape.length > _SHORT else distinct
+            targets = torch.randint(config.vocab_size, shape, generator=generator)
+            # Unequal numbers of targets show a wrong weighting of micro-batches.
+            targets[1 if shape.rows > 1 else 0 :, : shape.length * (number % 3 + 1) // 4] = IGNORE
+            batches.append(Batch(sequences[(torch.arange(shape.rows) + number) % count, : shape.length], targets))
+        return batches
 
-    # An eps near the gradient's size makes the update smooth in it. With a tiny one, Adam turns rounding noise on a
-    # zero gradient into a full step, and nothing could be compared.
-    eps = 0.5 * _CLIP / parameter_count(config) ** 0.5
-    optimizer = OptimizerConfig(eps=eps, weight_decay=1.0, clip=_CLIP, matrices=matrices)
-    spec = TrainerSpec((shape,), optimizer, activation_checkpointing)
-    # Unequal numbers of targets show a wrong weighting of micro-batches.
-    steps = [([batch(0.0), batch(0.75)], _RATES[0]), *(([batch(0.25)], rate) for rate in _RATES[1:])]
-    return Trial(config, _random_weights(config, generator), spec, steps, batch(0.5))
+    steps = [step(first, _FEW), *(step([shape], 2) for shape in later)]
+    is_small = math.prod(later[-1]) * config.vocab_size <= _MOST_LOGITS
+    (probe,) = step([later[-1] if is_small else Shape(min(2, later[-1].rows), later[-1].length)], _FEW)
+    rule = OptimizerConfig(weight_decay=1.0, matrices=matrices)
+    spec = TrainerSpec(tuple(dict.fromkeys(first)), rule, activation_checkpointing)
+    weights = _random_weights(config, generator)
+    return Trial(config, weights, spec, list(zip(steps, _RATES, strict=True)), probe, rule.clip).tuned(0.04)
+
+
+def _from_first_weights(trial: Trial, weights: Weights) -> Trial:
+    """One trainer takes every step, since starting anew would mend a scale that went wrong."""
+    steps = [(batches[-1:], lr) for batches, lr in trial.steps]
+    return replace(trial, weights={name: weights[name] for name in trial.weights}, steps=steps, resumed_clip=None)
+
+
+def _in_pieces(trial: Trial, most_tokens: int) -> Trial:
+    """The same steps in smaller micro-batches, for a yardstick that needs more memory than the backend."""
+
+    def pieces(batch: Batch) -> list[Batch]:
+        rows = max(1, most_tokens // batch.shape.length)
+        return [Batch(*pair) for pair in zip(batch.inputs.split(rows), batch.targets.split(rows), strict=True)]
+
+    steps = [([piece for batch in batches for piece in pieces(batch)], lr) for batches, lr in trial.steps]
+    shapes = [batch.shape for batches, _ in steps for batch in batches]
+    return replace(trial, steps=steps, spec=replace(trial.spec, shapes=tuple(dict.fromkeys(shapes))))
 
 
 def _random_weights(config: ModelConfig, generator: torch.Generator) -> Weights:
-    """Every parameter matters: no bias is zero, no gain is one, and attention is far from uniform."""
+    """Every parameter matters: no bias is zero, no norm weight is one, and attention is far from uniform."""
     weights = {}
     for name, shape in parameter_shapes(config).items():
         noise = torch.randn(shape, generator=generator)
@@ -66,28 +126,33 @@ def _random_weights(config: ModelConfig, generator: torch.Generator) -> Weights:
     return weights
 
 
-def _observe_forward(evaluator: Evaluator, trial: Trial) -> Iterator[Observation]:
+def _observe_forward(evaluator: Evaluator, trial: Trial, scored: Sequence[Batch]) -> Iterator[Observation]:
     logits = evaluator.logits(trial.probe.inputs)
     yield "logits", {"logits": logits}
     half = trial.probe.shape.length // 2
     other_future = trial.probe.inputs.clone()
     other_future[:, half:] = (other_future[:, half:] + 1) % trial.config.vocab_size
     yield "causality", {"leak": evaluator.logits(other_future)[:, :half] - logits[:, :half]}
-    yield "loss", {"evaluation": torch.tensor([evaluator.evaluate([trial.probe])], dtype=torch.float64)}
+    yield "loss", {"evaluation": torch.tensor([evaluator.evaluate(scored)], dtype=torch.float64)}
 
 
 def observe_evaluation(backend: Backend, trial: Trial) -> Iterator[Observation]:
-    return _observe_forward(backend.evaluator(trial.config, trial.weights), trial)
+    return _observe_forward(backend.evaluator(trial.config, trial.weights), trial, [trial.probe])
 
 
 def observe_training(backend: Backend, trial: Trial) -> Iterator[Observation]:
     """Through the backend's real step. Observations come one at a time, because each is as large as the model."""
     trainer = backend.trainer(trial.config, TrainState(trial.weights), trial.spec)
-    yield from _observe_forward(trainer, trial)
-
+    yield from _observe_forward(trainer, trial, trial.steps[-1][0])
     results = [trainer.step(*trial.steps[0])]
-    # After one update the first moment is the clipped gradient times a constant.
-    yield "gradients", _moment(trainer.state(), MOMENTS[0])
+    state = trainer.state()
+    # After one update the first moment is the gradient times a constant.
+    yield "gradients", _moment(state, MOMENTS[0])
+    if trial.resumed_clip is not None:
+        del trainer
+        backend.device.release()
+        trainer = backend.trainer(trial.config, state, replace(trial.spec, optimizer=trial.rule(2)))
+    del state
     results += [trainer.step(*step) for step in trial.steps[1:]]
     losses, norms = torch.tensor(results, dtype=torch.float64).T
     yield "loss_curve", {"losses": losses}
@@ -98,14 +163,33 @@ def observe_training(backend: Backend, trial: Trial) -> Iterator[Observation]:
     yield "updates", {name: weight - trial.weights[name] for name, weight in state.weights.items()}
 
 
+def _observe_first_steps(backend: Backend, trial: Trial) -> Iterator[Observation]:
+    trainer: Trainer = backend.trainer(trial.config, TrainState(trial.weights), trial.spec)
+    for step in trial.steps:
+        trainer.step(*step)
+    yield "first_weights", _moment(trainer.state(), MOMENTS[0])
+
+
 def _moment(state: TrainState, moment: str) -> dict[str, Tensor]:
     return {name: state.moments[f"{moment}/{name}"] for name in state.weights if f"{moment}/{name}" in state.moments}
+
+
+def _decoding_batch(trial: Trial) -> Tensor:
+    """Short rows that all differ: a prompt, and two tokens more."""
+    length = min(_SHORT, trial.probe.shape.length)
+    return (trial.probe.inputs[:1, :length] + torch.arange(1, 1 + _FEW)[:, None]) % trial.config.vocab_size
 
 
 def observe_decoding(backend: Backend, trial: Trial) -> Iterator[Observation]:
     decoder = backend.decoder(trial.config, trial.weights)
     tokens, start = trial.probe.inputs[:1], trial.prompt_length
-    decoder.prefill(trial.probe.inputs[1:])  # leaves another prompt in every slot, which must not show
+    decoder.prefill(tokens.flip(1))  # leaves another prompt in every slot, which must not show
     yield "prefill", {"logits": decoder.prefill(tokens[:, :start]).to("cpu", copy=True)}
     decoded = [decoder.decode(token).to("cpu", copy=True) for token in tokens[:, start:].T]
     yield "cached_decode", {"logits": torch.cat(decoded)}
+    del decoder
+    tokens = _decoding_batch(trial)
+    decoder = backend.decoder(trial.config, trial.weights, len(tokens))
+    decoded = [decoder.prefill(tokens[:, :-2]).to("cpu", copy=True)]
+    decoded += [decoder.decode(token).to("cpu", copy=True) for token in tokens[:, -2:].T]
+    yield "batched_decode", {"logits": torch.stack(decoded, dim=1)}

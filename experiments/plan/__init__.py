@@ -69,7 +69,11 @@ def run_seconds(sample: Sample, steps: int, train: TrainConfig) -> float:
     last_is_due = steps % train.eval_every == 0 or steps % train.save_every == 0
     validations = 1 + steps // train.eval_every + steps // train.save_every - both + (not last_is_due)
     stepping = steps * (train.tokens_per_step or 0) / sample.rate.median
-    return sample.startup_seconds + stepping + validations * sample.validation_seconds + saves * sample.save_seconds
+    if train.save:  # each save by steps starts the clock again
+        between = stepping * min(1, train.save_every / steps)
+        saves += int(stepping / between * (math.ceil(between / (60 * train.save_minutes)) - 1))
+    saving = saves * (sample.save_seconds - sample.write_seconds) + bool(saves) * sample.write_seconds
+    return sample.startup_seconds + stepping + validations * sample.validation_seconds + saving
 
 
 def _bytes_per_flop(cell: Cell, config: ModelConfig, sample: Sample) -> float:

@@ -30,6 +30,7 @@ class Sample:
     memory_gib: float | None
     micro_batch: int
     watts: float | None
+    write_seconds: float = 0.0  # the part of a save that goes on beside the steps
 
 
 def _timed(work: Callable[[], object]) -> float:
@@ -41,14 +42,12 @@ def _timed(work: Callable[[], object]) -> float:
 def take_sample(cell: Cell, job: Job) -> Sample:
     backend, data = cell.backend, job.data
     require_room_for_state(backend, job.model)
-    cell.gate(job.model, "train")
-    backend.device.reset_peak()
     started = time.perf_counter()
-    state = TrainState(job.starting_weights())
-    fitted = fit_trainer(backend, job.model, state, data.step_shapes, job.train, job.optimizer)
+    state, gate = TrainState(job.starting_weights()), cell.training_gate(job.model)
+    startup = time.perf_counter() - started
+    fitted = fit_trainer(backend, job.model, state, data.step_shapes, job.train, job.optimizer, gate=gate)
     del state
     stepping = time.perf_counter()
-
     with TemporaryDirectory(dir=cell.workdir) as scratch, closing(Curves(Path(scratch), 0)) as curves:
         # The loop's own step, since its logging is a tenth of a small model's.
         gentle = replace(job, train=replace(job.train, lr=job.default_lr / 10, decay="constant", warmup_steps=0))
@@ -59,12 +58,16 @@ def take_sample(cell: Cell, job: Job) -> Sample:
                 sitting.step()
     rate = median_rate([data.tokens_per_step] * len(seconds), seconds)
     assert rate is not None
-    sensed = cell.meter.figures((stepping + time.perf_counter()) / 2, time.perf_counter(), rate.median)
+    sensed = cell.meter.figures(*result.stepping, rate.median)
     batches = fitted.batches([data.step_rows(0)])
     validation = job.train.eval_steps * _timed(lambda: fitted.trainer.evaluate(batches))
     with TemporaryDirectory(dir=cell.workdir) as scratch:  # on the disk that the real run will write to
-        folder = Path(scratch, "checkpoint")
-        save = _timed(lambda: save_checkpoint(folder, job.lineage, Progress(), fitted.trainer.state(), job.tokenizer))
+        started = time.perf_counter()
+        copied, copy = fitted.trainer.state(), time.perf_counter() - started
+        save_checkpoint(Path(scratch, "checkpoint"), job.lineage, Progress(), copied, job.tokenizer)
+        save = time.perf_counter() - started
     in_torch = None if backend.device.outside_torch else backend.device.peak_bytes() / GIB
     memory, rows = sensed.get("device_peak_gib", in_torch), fitted.shapes[job.model.context].rows
-    return Sample(rate, stepping - started, validation, save, memory, rows, sensed.get("watts"))
+    return Sample(
+        rate, startup + fitted.startup_seconds, validation, save, memory, rows, sensed.get("watts"), save - copy
+    )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tenfold import storage
-from tenfold.experiments.records import Record, with_muon
+from tenfold.experiments.records import Record, _conditions, with_muon
 
 PYTORCH_BACKENDS = ("naive", "eager", "compile", "triton")
 
@@ -24,6 +24,16 @@ def speed(record: Record) -> float:
 
 def interval(record: Record) -> tuple[float, float]:
     return record.tokens_per_s_low or speed(record), record.tokens_per_s_high or speed(record)
+
+
+def _reply_rate(record: Record) -> float | None:
+    """Tokens a second over a whole reply, with a warm prefill. A record that timed only a cold one gives that."""
+    metrics = record.metrics
+    if "reply_tokens_per_s" in metrics or not (
+        speed(record) and metrics.get("new_tokens") and "first_token_ms" in metrics
+    ):
+        return metrics.get("reply_tokens_per_s")
+    return metrics["new_tokens"] / (metrics["first_token_ms"] / 1e3 + (metrics["new_tokens"] - 1) / speed(record))
 
 
 def label(record: Record) -> str:
@@ -96,12 +106,14 @@ class Race:
     @property
     def work(self) -> str:
         first = self.first
+        conditions = f", {_conditions(first)}" if _conditions(first) else ""
         if first.stage == "infer":
-            return f"{first.model}, batch {first.tokens_per_step}"
+            return f"{first.model}, batch {first.tokens_per_step}{conditions}"
         model = first.model + " with Muon" * with_muon(first)
         ranks = f", {first.world_size} ranks" * (first.world_size > 1)
-        cap = f", within {self.cap:g} GiB" if self.cap else ""
-        return f"{model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step{ranks}{cap}"
+        return (
+            f"{model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step{ranks}{conditions}"
+        )
 
     def default(self, backend: str, precision: str | None = None) -> Record | None:
         plain = (
@@ -146,6 +158,7 @@ def races(records: Iterable[Record], stage: str) -> list[Race]:
                 storage.digest(record.config.get("model")),
                 record.tokens_per_step,
                 with_muon(record),
+                _conditions(record),
             )
             groups.setdefault(work, {})[label(record)] = record
     return [Race(list(group.values())) for group in groups.values()]

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from tenfold.experiments.records import Record
+from tenfold.experiments.records import Record, _power_figure
 from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import (
     Race,
     Ratio,
+    _reply_rate,
     counts,
     gemm_ceiling,
     interval,
@@ -93,11 +94,13 @@ def _speeds(records: Sequence[Record]) -> Rows:
             "Tokens/s": _tokens_per_s(record),
             "Against naive": _against(record, race.naive),
             "Against eager": _against(record, race.default("eager", record.precision)),
+            "Whole reply, tokens/s": _figure(_reply_rate(record) if counts(record) else None, ",.0f"),
             "First token, ms": _figure(record.metrics.get("first_token_ms"), ",.1f"),
+            "First token when warm, ms": _figure(record.metrics.get("warm_first_token_ms"), ",.1f"),
             "Cold start, s": _figure(record.metrics.get("cold_startup_seconds"), ",.0f"),
             "Start, s": _figure(record.metrics.get("startup_seconds"), ",.1f"),
             "GiB": _figure(record.metrics.get("device_peak_gib", record.peak_gib), ".1f"),
-            "Joules a token": _figure(record.metrics.get("joules_per_token"), ".3g"),
+            "Joules a token": _figure(_power_figure(record, "joules_per_token"), ".3g"),
             "Commit": re.sub(r"^([0-9a-f]{7})[0-9a-f]+", r"\1", record.commit),
             "Note": "busy device"
             if record.metrics.get("device_was_busy")

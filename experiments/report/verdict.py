@@ -11,6 +11,7 @@ from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import (
     Race,
     Ratio,
+    _reply_rate,
     flops_per_token,
     gemm_ceiling,
     is_cpu,
@@ -233,7 +234,11 @@ def _decoding(records: Sequence[Record]) -> Finding:
     best, eager = race.best, race.default("eager")
     assert best and eager
     against = "" if best is eager else f" Against {label(eager)} that is {Ratio(best, eager)}."
-    return Finding("Decoding", f"For {race.work}, {label(best)} is fastest, at {speed(best):,.0f} tokens/s.{against}")
+    text = f"For {race.work}, {label(best)} is fastest, at {speed(best):,.0f} tokens/s after the first.{against}"
+    if whole := _reply_rate(best):
+        prefill = "its prefill" if "warm_first_token_ms" in best.metrics else "a cold prefill"
+        text += f" With {prefill}, the whole reply comes at {whole:,.0f} tokens/s."
+    return Finding("Decoding", text)
 
 
 def _cell(record: Record) -> tuple[object, ...]:
@@ -253,5 +258,5 @@ def _warnings(records: Sequence[Record]) -> list[Finding]:
     if wrong := named(lambda record: record.status == "incorrect" and not is_mended(record)):
         findings.append(Finding("Wrong results", f"These failed their check, and get no speedup: {wrong}."))
     if busy := named(lambda record: bool(record.metrics.get("device_was_busy"))):
-        findings.append(Finding("Busy device", f"Another program was using the GPU, so these may read low: {busy}."))
+        findings.append(Finding("Busy device", f"Other programs were using the device, so these may read low: {busy}."))
     return findings

@@ -36,10 +36,12 @@ class TrainConfig:
 
     parallel: str | None = None  # under torchrun: ddp or fsdp; unset: ddp if there are several ranks
     cpu_offload: bool = False  # with fsdp: weights, gradients and moments stay in the host's memory
+    save_minutes: float = 15.0  # the longest time between checkpoints
 
     def __post_init__(self) -> None:
         require_positive("train.", self, "steps", "tokens", "epochs", "max_hours", "tokens_per_step", "micro_batch")
         require_positive("train.", self, "lr", "eval_every", "eval_steps", "save_every", "keep", "benchmark_seconds")
+        require_positive("train.", self, "save_minutes")
         require_choice("train.decay", self.decay, ("cosine", "linear", "constant", "wsd"))
         require(0 < self.decay_fraction <= 1, "train.decay_fraction must be above 0 and at most 1.")
         require((self.warmup_steps or 0) >= 0, "train.warmup_steps must be 0 or more.")
@@ -50,9 +52,13 @@ class TrainConfig:
         require(len(given) <= 1, f"{' and '.join(given)} each set the run's length. Keep one.")
 
 
+def _warmup_steps(total: int, config: TrainConfig) -> int:
+    return min(2000, total // 20) if config.warmup_steps is None else config.warmup_steps
+
+
 def learning_rate(step: int, total: int, peak: float, config: TrainConfig) -> float:
     """For step 1 to `total`: a straight rise to the peak, then the decay."""
-    warmup = min(2000, total // 20) if config.warmup_steps is None else config.warmup_steps
+    warmup = _warmup_steps(total, config)
     if step <= warmup:
         return peak * step / warmup
     done = (step - 1 - warmup) / max(1, total - 1 - warmup)

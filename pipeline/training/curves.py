@@ -18,6 +18,9 @@ class NoCurves:
     def add(self, step: int, scalars: dict[str, float]) -> None:
         pass
 
+    def forget_from(self, step: int) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -30,8 +33,11 @@ class Curves:
         self.file = (folder / f"events.out.tfevents.{time.time_ns()}").open("wb", buffering=0)
         self.writer = RecordWriter(self.file)
         self._write(file_version="brain.Event:2")
-        # Tells TensorBoard to forget what a killed run logged after its last checkpoint.
-        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        self.forget_from(first_step)
+
+    def forget_from(self, step: int) -> None:
+        """Tells TensorBoard to drop what was logged after the state that the run goes on from."""
+        self._write(step=step, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, step: int, scalars: dict[str, float]) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]

@@ -1,15 +1,17 @@
 """Choosing the micro-batch: the largest that fits the memory that is free now."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tenfold.backends.device import GIB, is_out_of_memory
+from tenfold.backends.device import GIB, Device, is_out_of_memory
 from tenfold.backends.interface import Backend, Batch, Parallel, Shape, Trainer, TrainerSpec, TrainState, ranks_of
 from tenfold.backends.update import OptimizerConfig
 from tenfold.console import say
 from tenfold.errors import UserError
 from tenfold.model.config import ModelConfig
-from tenfold.model.weights import parameter_count
+from tenfold.model.weights import Weights, parameter_count
 from tenfold.pipeline.training.batches import Rows, micro_batches, micro_shape
 from tenfold.pipeline.training.config import TrainConfig
 
@@ -18,11 +20,15 @@ _HEADROOM = 0.95
 # More gains a CPU nothing. With a fixed size, free memory rarely decides the order of sums, and so the bits.
 _CPU_MICRO_TOKENS = 2048
 
+# Checks the backend at these micro-batch shapes and first weights. It gives False if checks are off.
+Gate = Callable[[Sequence[Shape], Weights], bool]
+
 
 @dataclass(frozen=True)
 class FittedTrainer:
     trainer: Trainer
     shapes: dict[int, Shape]  # by length
+    startup_seconds: float = 0.0
 
     def batches(self, groups: Sequence[Rows]) -> list[Batch]:
         return [batch for rows, length in groups for batch in micro_batches(rows, self.shapes[length])]
@@ -41,6 +47,34 @@ def require_room_for_state(backend: Backend, model: ModelConfig) -> None:
         raise _out_of_memory(backend, free, needed, [])
 
 
+class _Room(NamedTuple):
+    steps: list[Shape]  # one rank's share of each
+    free: int
+    fixed: int
+    per_token: int
+    tokens: int  # that fit at once, by the estimate
+
+
+def _room(backend: Backend, model: ModelConfig, steps: Sequence[Shape], train: TrainConfig) -> _Room:
+    backend.device.release()
+    ranks = ranks_of(backend)
+    free, fixed = int(min(ranks.gather(backend.device.free_bytes()))), _state_bytes(backend, model)
+    per_token = backend.activation_bytes(model, train.activation_checkpointing)
+    shares = [Shape(-(-step.rows // ranks.size), step.length) for step in steps]
+    return _Room(shares, free, fixed, per_token, int(_HEADROOM * (free - fixed) / per_token))
+
+
+def _micro_shapes(steps: Sequence[Shape], tokens: int, train: TrainConfig, device: Device) -> dict[int, Shape]:
+    tokens = tokens if device.is_gpu else min(tokens, _CPU_MICRO_TOKENS)
+    return {step.length: micro_shape(step, train.micro_batch or tokens // step.length) for step in steps}
+
+
+def _likely_shapes(backend: Backend, model: ModelConfig, steps: Sequence[Shape], train: TrainConfig) -> list[Shape]:
+    """Those that `fit_trainer` would try first."""
+    room = _room(backend, model, steps, train)
+    return list(_micro_shapes(room.steps, room.tokens, train, backend.device).values())
+
+
 def fit_trainer(
     backend: Backend,
     model: ModelConfig,
@@ -49,27 +83,24 @@ def fit_trainer(
     train: TrainConfig,
     optimizer: OptimizerConfig,
     seed: int = 0,
+    gate: Gate | None = None,
 ) -> FittedTrainer:
     """Estimate, then try. A trainer claims its memory as it is built, so a wrong estimate only costs another try."""
-    device, longest = backend.device, max(shape.length for shape in steps)
-    device.release()
-    ranks = ranks_of(backend)
-    steps = [Shape(-(-step.rows // ranks.size), step.length) for step in steps]
-    free, fixed = int(min(ranks.gather(device.free_bytes()))), _state_bytes(backend, model)
-    per_token = backend.activation_bytes(model, train.activation_checkpointing)
-    tokens = int(_HEADROOM * (free - fixed) / per_token)
+    device, longest, ranks = backend.device, max(shape.length for shape in steps), ranks_of(backend)
+    steps, free, fixed, per_token, tokens = _room(backend, model, steps, train)
     # A CPU gives no error to catch: the kernel kills the process, so the estimate has to decide.
     least = longest * min(train.micro_batch or 1, max(shape.rows for shape in steps))
     fixes = ["unset train.micro_batch"] if (train.micro_batch or 1) > 1 else []
     fixes += [] if train.activation_checkpointing else ["set train.activation_checkpointing=true"]
     if not device.is_gpu and tokens < least:
         raise _out_of_memory(backend, free, fixed + least * per_token, fixes)
-    tokens = tokens if device.is_gpu else min(tokens, _CPU_MICRO_TOKENS)
     while True:
-        shapes = {step.length: micro_shape(step, train.micro_batch or tokens // step.length) for step in steps}
+        shapes = _micro_shapes(steps, tokens, train, device)
         try:
-            spec = TrainerSpec(tuple(shapes.values()), optimizer, train.activation_checkpointing, seed)
-            return FittedTrainer(backend.trainer(model, state, spec), shapes)
+            is_checked = gate is not None and gate(list(shapes.values()), state.weights)
+            started = time.perf_counter()
+            spec = TrainerSpec(tuple(shapes.values()), optimizer, train.activation_checkpointing, seed, is_checked)
+            return FittedTrainer(backend.trainer(model, state, spec), shapes, time.perf_counter() - started)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

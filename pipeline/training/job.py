@@ -1,8 +1,9 @@
 """What a stage asks the training loop to do, and what it gets back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tenfold.backends.interface import Shape
 from tenfold.backends.update import OptimizerConfig
@@ -11,7 +12,7 @@ from tenfold.model.weights import Weights
 from tenfold.pipeline.checkpoint import Lineage
 from tenfold.pipeline.tokenizer import Tokenizer
 from tenfold.pipeline.training.batches import TrainingData
-from tenfold.pipeline.training.config import TrainConfig
+from tenfold.pipeline.training.config import TrainConfig, _warmup_steps
 from tenfold.pipeline.workdir import RunFolder
 
 
@@ -31,6 +32,18 @@ class Job:
     def model(self) -> ModelConfig:
         return self.lineage.model
 
+    def update_settings(self, total_steps: int) -> dict[str, Any]:
+        """The keys that shape the updates and may change on resuming, with the values that they come to."""
+        train = self.train
+        return {
+            "train.lr": train.lr or self.default_lr,
+            "train.steps": total_steps,
+            "train.warmup_steps": _warmup_steps(total_steps, train),
+            "train.tokens_per_step": self.data.tokens_per_step,
+            **{f"train.{name}": getattr(train, name) for name in ("decay", "decay_fraction", "final_lr_fraction")},
+            **{f"optimizer.{name}": value for name, value in asdict(self.optimizer).items()},
+        }
+
 
 @dataclass
 class TrainResult:
@@ -48,3 +61,4 @@ class TrainResult:
     losses: list[float] = field(default_factory=list)
     validation: list[tuple[int, float]] = field(default_factory=list)  # step and loss
     stepping: tuple[float, float] = (0.0, 0.0)  # from the first step's end to the last's, by `time.perf_counter`
+    incidents: dict[str, float] = field(default_factory=dict)  # skipped steps, rollbacks and what FP8 lost

@@ -2,19 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any
 
 from tenfold import storage
-from tenfold.backends.interface import Backend, TrainState, ranks_of
+from tenfold.backends.interface import Backend, Shape, TrainerSpec, TrainState, ranks_of
 from tenfold.console import say
 from tenfold.errors import require
 from tenfold.model.weights import parameter_count
 from tenfold.pipeline.checkpoint import Progress
 from tenfold.pipeline.interrupts import deferred_signals
 from tenfold.pipeline.training.curves import Curves, NoCurves
-from tenfold.pipeline.training.fitting import fit_trainer, require_room_for_state
+from tenfold.pipeline.training.fitting import FittedTrainer, Gate, fit_trainer, require_room_for_state
 from tenfold.pipeline.training.job import Job, TrainResult
+from tenfold.pipeline.training.saving import _require_disk_room
 from tenfold.pipeline.training.sitting import Sitting
 
 __all__ = ["Job", "TrainResult", "train"]
@@ -22,7 +25,9 @@ __all__ = ["Job", "TrainResult", "train"]
 _BUSY_FIX = "Wait for it, stop it, or give this one another name with run=NAME."
 
 
-def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda: None) -> TrainResult:
+def train(
+    job: Job, backend: Backend, before_start: Callable[[], None] = lambda: None, gate: Gate | None = None
+) -> TrainResult:
     """Start, resume or extend the job's run. `before_start` is called once it is certain that there is work to do."""
     deadline = time.monotonic() + 3600 * (job.train.max_hours or math.inf)
     backend.check("train")
@@ -51,24 +56,39 @@ def train(job: Job, backend: Backend, before_start: Callable[[], None] = lambda:
                 "Raise train.steps to extend it, or start another with run=NAME."
             )
             return result
+        if job.train.save and not job.train.benchmark_seconds and ranks.leads:
+            _require_disk_room(job, state, result)
         before_start()
         if latest:
-            say(f"Resuming from {latest.folder}.")
+            say(f"Resuming from {latest.folder}.{_changes(progress.settings, job.update_settings(result.total_steps))}")
         say(
             f"Getting {backend.name} ready: {job.model.name}, {parameter_count(job.model):,} parameters, "
             f"{backend.precision} on {backend.device.name}."
         )
-        started = time.perf_counter()
         fitted = fit_trainer(
-            backend, job.model, state, job.data.step_shapes, job.train, job.optimizer, job.lineage.seed
+            backend, job.model, state, job.data.step_shapes, job.train, job.optimizer, job.lineage.seed, gate
         )
-        del state
-        result.startup_seconds, result.micro_shapes = time.perf_counter() - started, list(fitted.shapes.values())
+        result.startup_seconds, result.micro_shapes = fitted.startup_seconds, list(fitted.shapes.values())
         curves = Curves(job.run.path / "tensorboard", progress.step + 1 if latest else 0) if ranks.leads else NoCurves()
+        lineage, refit = latest.lineage if latest else job.lineage, partial(_refit, backend, job, fitted.shapes)
+        sitting = Sitting(job, lineage, fitted, curves, result, progress.position, ranks, refit, progress.passed_over)
+        del state, fitted  # a rollback must be able to free them
         with closing(curves), deferred_signals() as stop:
-            lineage = latest.lineage if latest else job.lineage
-            Sitting(job, lineage, fitted, curves, result, progress.position, ranks).run(stop, deadline)
+            sitting.run(stop, deadline)
         return result
+
+
+def _refit(backend: Backend, job: Job, shapes: dict[int, Shape], state: TrainState) -> FittedTrainer:
+    backend.device.release()
+    spec = TrainerSpec(tuple(shapes.values()), job.optimizer, job.train.activation_checkpointing, job.lineage.seed)
+    return FittedTrainer(backend.trainer(job.model, state, spec), shapes)
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    if not before:
+        return " It does not say which learning rate, schedule and optimiser settings it had."
+    changed = [f"{key} was {before[key]}, and is {now[key]}" for key in now if before.get(key, now[key]) != now[key]]
+    return f" Changed since then: {'; '.join(changed)}." if changed else ""
 
 
 def _total_steps(job: Job, progress: Progress) -> int:
@@ -78,4 +98,6 @@ def _total_steps(job: Job, progress: Progress) -> int:
         return config.steps
     epochs = config.tokens / data.tokens_per_epoch if config.tokens else config.epochs or job.default_epochs
     samples = math.ceil(round(epochs * data.samples_per_epoch, 6))
-    return max(1, progress.step + math.ceil((samples - progress.position) / data.samples_per_step))
+    return max(
+        1, progress.step + math.ceil((samples - progress.position + progress.passed_over) / data.samples_per_step)
+    )

@@ -1,23 +1,33 @@
-"""The steps between one start and the next stop, with their validation and checkpoints."""
+"""The steps between one start and the next stop, with their validation, checkpoints and rollbacks."""
 
+import bisect
 import math
 import statistics
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from tenfold.backends.interface import TrainState
 from tenfold.backends.ranks import Ranks
 from tenfold.console import progress_bar, say
-from tenfold.errors import require
-from tenfold.pipeline.checkpoint import Lineage, Progress, save_checkpoint
+from tenfold.errors import UserError
+from tenfold.pipeline.checkpoint import Checkpoint, Lineage, Progress
 from tenfold.pipeline.interrupts import StopRequest
+from tenfold.pipeline.shards import DamagedShardError
 from tenfold.pipeline.training.batches import Rows
 from tenfold.pipeline.training.config import learning_rate
 from tenfold.pipeline.training.curves import Curves, NoCurves
+from tenfold.pipeline.training.divergence import _DivergenceWatch
 from tenfold.pipeline.training.fitting import FittedTrainer
 from tenfold.pipeline.training.job import Job, TrainResult
+from tenfold.pipeline.training.rounding import _RoundingWatch
+from tenfold.pipeline.training.saving import _Saver
 
 _STEPS_BEFORE_ESTIMATE = 3
 _FEWEST_BENCHMARK_STEPS = 5  # two to warm up, and three for an interval
+_ROLLBACKS = 3  # without a checkpoint beyond the trouble
+_ROUNDING_EVERY = 50
+_SKIPS_TO_NAME = 10
 
 
 @dataclass
@@ -29,6 +39,16 @@ class Sitting:
     result: TrainResult
     position: int
     ranks: Ranks
+    refit: Callable[[TrainState], FittedTrainer] | None = None  # without it, the first trouble ends the run
+    passed_over: int = 0
+    _counted: list[int] = field(default_factory=list)  # the step of each of the result's losses
+    _tries: int = 0
+    _failed_at: int = 0
+    _owes_save: bool = False
+
+    def __post_init__(self) -> None:
+        self._saver = _Saver(self.job, self.lineage, self.result, self.ranks)
+        self._watch, self._rounding = _DivergenceWatch(), _RoundingWatch(self.result.incidents)
 
     def run(self, stop: StopRequest, deadline: float) -> None:
         config, result = self.job.train, self.result
@@ -41,35 +61,108 @@ class Sitting:
         if config.benchmark_seconds:
             self._benchmark(stop, config.benchmark_seconds)
             return
+        try:
+            self._train(stop, deadline)
+        except DamagedShardError:
+            # Under torchrun, the other ranks have read no damage, and would not join in.
+            if self.ranks.size == 1 and self._counted and not self._watch.damage(self.fitted.trainer):
+                self._save(None)
+            raise
+        finally:
+            self._saver.wait()
+        self.ranks.wait_for_all()
+        result.signal = self._signal(stop)
+        say(self._ending())
+
+    def _ending(self) -> str:
+        result, counts = self.result, self.result.incidents
+        names = {"skipped_steps": "Steps skipped", "rollbacks": "Rollbacks"}
+        incidents = "".join(f" {words}: {counts[key]:,.0f}." for key, words in names.items() if key in counts)
+        if not self.job.train.save:
+            result.checkpoint = None
+            return f"Ended at step {result.last_step:,}. With train.save=false, nothing was saved.{incidents}"
+        if not result.stopped_by:
+            return f"Finished, and saved {result.checkpoint}.{incidents}"
+        cause = "train.max_hours" if result.stopped_by == "time limit" else "request"
+        saved = f"saved {result.checkpoint}" if result.checkpoint else "had no good state to save"
+        return f"Stopped by {cause}, and {saved}. The same command resumes.{incidents}"
+
+    def _train(self, stop: StopRequest, deadline: float) -> None:
+        result = self.result
         if result.last_step == 0:
-            self._validate()
+            self._require_finite(self._validate() or 0, "The validation loss is NaN or infinite at step 0")
         with progress_bar(
             desc=self.lineage.stage, total=result.total_steps, initial=result.last_step, unit="step"
         ) as bar:
             while result.last_step < result.total_steps and not result.stopped_by:
-                rate = self.step()
-                step = result.last_step
-                bar.set_postfix_str(f"loss {result.losses[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
-                bar.update()
-                if len(result.losses) == min(_STEPS_BEFORE_ESTIMATE, result.total_steps - result.first_step + 1):
-                    self._estimate()
-                due = step == result.total_steps or step % config.save_every == 0
-                validates = (due or step % config.eval_every == 0) and not self._signal(stop)
-                loss = self._validate() if validates else None
-                signal, is_late = self._signal(stop), any(self.ranks.gather(time.monotonic() > deadline))
-                if step < result.total_steps and (signal or is_late):
-                    result.stopped_by = "signal" if signal else "time limit"
-                if config.save and (due or result.stopped_by):
-                    self._save(loss)
-        result.signal = self._signal(stop)
-        if not config.save:
-            result.checkpoint = None
-            say(f"Ended at step {result.last_step:,}. With train.save=false, nothing was saved.")
-        elif result.stopped_by:
-            cause = "train.max_hours" if result.stopped_by == "time limit" else "request"
-            say(f"Stopped by {cause}, and saved {result.checkpoint}. The same command resumes.")
+                if rate := self.step():
+                    bar.set_postfix_str(f"loss {result.losses[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
+                    if len(result.losses) == min(_STEPS_BEFORE_ESTIMATE, result.total_steps - result.first_step + 1):
+                        self._estimate()
+                self._after_step(stop, deadline)
+                bar.update(result.last_step - bar.n)
+
+    def _after_step(self, stop: StopRequest, deadline: float) -> None:
+        config, result, watch, step = self.job.train, self.result, self._watch, self.result.last_step
+        self._saver.poll()
+        is_last = step == result.total_steps
+        if is_last or step % _ROUNDING_EVERY == 0:
+            self._log(self._rounding.look(self.fitted.trainer, step))
+        due = is_last or step % config.save_every == 0
+        loss = self._validate() if (due or step % config.eval_every == 0) and not self._signal(stop) else None
+        signal, is_late = self._signal(stop), any(self.ranks.gather(time.monotonic() > deadline))
+        stopping = "signal" if signal else "time limit" if is_late else None
+        ends = is_last or stopping is not None
+        self._owes_save |= config.save and (due or self._saver.is_overdue())
+        # A spike may pass, and a row of skipped steps may yet be taken back, so a save waits for both.
+        saves = ends or (self._owes_save and not watch.nans)
+        damage = watch.damage(self.fitted.trainer) if saves or watch.alarmed else ""
+        if loss is not None and not math.isfinite(loss):
+            self._roll_back("The validation loss is NaN or infinite", weights_are_good=False)
+        elif damage and (ends or watch.alarmed):
+            self._roll_back(damage, weights_are_good=False)
+        elif watch.alarmed and watch.nans:
+            self._roll_back("The loss or its gradient is NaN or infinite", weights_are_good=True)
         else:
-            say(f"Finished, and saved {result.checkpoint}.")
+            if saves and not damage:
+                self._save(loss)
+            if watch.alarmed:  # the text has only become harder
+                self._watch = _DivergenceWatch()
+        result.stopped_by = stopping if result.last_step < result.total_steps else None
+
+    def _roll_back(self, problem: str, weights_are_good: bool) -> None:
+        """The steps go back and the data goes on, which passes over every batch since the last good state."""
+        result, failed = self.result, self.result.last_step
+        self._tries, self._failed_at = self._tries + 1, max(self._failed_at, failed)
+        step = max(self._saver.step, failed - self._watch.nans) if weights_are_good else self._saver.step
+        self._rewind(step)
+        if weights_are_good:
+            self._save(None)
+        self._saver.wait()
+        self.ranks.wait_for_all()
+        if self._tries > _ROLLBACKS or self.refit is None:
+            again = f", after {_ROLLBACKS} rollbacks" * (self._tries > _ROLLBACKS)
+            raise self._failure(f"{problem} at step {failed:,}{again}")
+        batches = f"the batches of steps {step + 1:,} to {failed:,}"
+        say(f"{problem} at step {failed:,}. Going back to step {step:,}, and passing over {batches}.")
+        result.incidents["rollbacks"] = result.incidents.get("rollbacks", 0) + 1
+        if weights_are_good:
+            state = self.fitted.trainer.state()
+        else:
+            saved = result.checkpoint
+            state = Checkpoint.open(saved).train_state() if saved else TrainState(self.job.starting_weights())
+        del self.fitted  # there may be no room for two
+        self.fitted, self._watch.nans, self._watch.bad = self.refit(state), 0, 0
+        self._watch = self._watch if weights_are_good else _DivergenceWatch()
+
+    def _rewind(self, step: int) -> None:
+        result, kept = self.result, bisect.bisect_right(self._counted, step)
+        self.passed_over += (result.last_step - step) * self.job.data.samples_per_step
+        result.last_step, self._owes_save = step, False
+        result.padded_tokens = result.padded_tokens * kept // max(1, len(self._counted))
+        del self._counted[kept:], result.losses[kept:], result.step_tokens[kept:], result.step_seconds[kept:]
+        result.validation[:] = [(at, loss) for at, loss in result.validation if at <= step]
+        self.curves.forget_from(step + 1)
 
     def _signal(self, stop: StopRequest) -> int | None:
         """Any rank's: they must all stop at the same step."""
@@ -90,7 +183,7 @@ class Sitting:
         say(f"Steps timed: {len(result.losses):,}. A benchmark saves nothing; unset train.benchmark_seconds to train.")
 
     def step(self) -> float:
-        """Returns tokens per second."""
+        """Returns tokens per second, or 0 for a step that was skipped."""
         job, result, started = self.job, self.result, time.perf_counter()
         step = result.last_step + 1
         lr = learning_rate(step, result.total_steps, job.train.lr or job.default_lr, job.train)
@@ -100,14 +193,20 @@ class Sitting:
             else job.data.step_rows(self.position)
         )
         batches = self.fitted.batches([rows])
-        loss, grad_norm = self.fitted.trainer.step(batches, lr)
-        self._require_finite(loss + grad_norm, f"The loss or its gradient is NaN or infinite at step {step:,}")
+        loss, grad_norm = outcome = self.fitted.trainer.step(batches, lr)
+        if job.train.benchmark_seconds:  # a skipped update is faster, and must not be timed
+            self._require_finite(loss + grad_norm, f"The loss or its gradient is NaN or infinite at step {step:,}")
+        self._watch.note(outcome, batches)
+        self.position, result.last_step = self.position + job.data.samples_per_step, step
+        if self._watch.nans:
+            result.incidents["skipped_steps"] = skipped = result.incidents.get("skipped_steps", 0) + 1
+            if skipped <= _SKIPS_TO_NAME or skipped % 100 == 0:
+                say(f"Step {step:,} is skipped: its loss or gradient is NaN or infinite. That makes {skipped:,.0f}.")
+            return 0.0
         tokens = int(sum(self.ranks.gather(rows.tokens)))
         rate = tokens / (time.perf_counter() - started)
-        scalars = {"train/loss": loss, "train/lr": lr, "train/grad_norm": grad_norm, "train/tokens_per_s": rate}
-        self.curves.add(step, scalars)
-        self.position += job.data.samples_per_step
-        result.last_step = step
+        self._log({"train/loss": loss, "train/lr": lr, "train/grad_norm": grad_norm, "train/tokens_per_s": rate})
+        self._counted.append(step)
         result.losses.append(loss)
         result.step_tokens.append(tokens)
         result.padded_tokens += int(sum(self.ranks.gather(sum(batch.inputs.numel() for batch in batches))))
@@ -115,11 +214,19 @@ class Sitting:
         result.stepping = result.stepping[0] or time.perf_counter(), time.perf_counter()
         return rate
 
+    def _log(self, scalars: dict[str, float]) -> None:
+        if scalars:
+            self.curves.add(self.result.last_step, scalars)
+
     def _require_finite(self, value: float, problem: str) -> None:
-        kept = f"{self.result.checkpoint} is intact" if self.result.checkpoint else "Nothing was saved"
-        require(
-            math.isfinite(value),
-            f"{problem}. {kept}. Run again with a lower train.lr, or with precision=bf16 or fp32 instead of fp16.",
+        if not math.isfinite(value):
+            raise self._failure(problem)
+
+    def _failure(self, problem: str) -> UserError:
+        saved = self.result.checkpoint
+        kept = f"{saved} is intact, and is the last good state" if saved else "Nothing was saved"
+        return UserError(
+            f"{problem}. {kept}. Run again with a lower train.lr, or with a wider precision: bf16 or fp32."
         )
 
     def _estimate(self) -> None:
@@ -136,18 +243,15 @@ class Sitting:
             return None
         batches = self.fitted.batches([Rows(rows[self.ranks.share], length) for rows, length in groups])
         step, loss = self.result.last_step, self.fitted.trainer.evaluate(batches)
-        self._require_finite(loss, f"The validation loss is NaN or infinite at step {step:,}")
-        self.result.validation.append((step, loss))
-        self.curves.add(step, {"validation/loss": loss})
-        say(f"Step {step:,}: validation loss {loss:.4f}")
+        if math.isfinite(loss):
+            self.result.validation.append((step, loss))
+            self._log({"validation/loss": loss})
+            say(f"Step {step:,}: validation loss {loss:.4f}")
         return loss
 
     def _save(self, validation_loss: float | None) -> None:
-        job, step = self.job, self.result.last_step
-        folder, progress = job.run.folder_for(step), Progress(step, self.position, validation_loss, time.time())
-        state = self.fitted.trainer.state()
-        if self.ranks.leads:
-            save_checkpoint(folder, self.lineage, progress, state, job.tokenizer)
-            job.run.prune(job.train.keep)
-        self.ranks.wait_for_all()
-        self.result.checkpoint = folder
+        step, settings = self.result.last_step, self.job.update_settings(self.result.total_steps)
+        if self.job.train.save and step > self._saver.step:
+            progress = Progress(step, self.position, validation_loss, time.time(), self.passed_over, settings)
+            self._saver.start(self.fitted.trainer, progress)
+        self._owes_save, self._tries = False, self._tries * (step <= self._failed_at)

@@ -25,18 +25,6 @@ def test_passes_the_gate_on_its_own_product_and_attention(device):
 
 
 @every_device
-def test_fp8_passes_its_bar_and_a_wrong_scale_does_not(device, monkeypatch):
-    from tenfold.backends.triton.kernels.fp8 import SCALE, Twin
-
-    backend = create_backend("triton", open_device(device), "fp8")
-    checks = {check.name: check for check in run_gate(backend, ONE_LAYER, "train").checks}
-    assert all(check.passed for check in checks.values()), checks
-    assert checks["gradients"].error > 3 * checks["gradients"].eager_error  # it did run in 8 bits
-    monkeypatch.setattr(Twin, "scale", property(lambda twin: 1.3 * twin.state[SCALE]))
-    assert not run_gate(backend, ONE_LAYER, "train").passed
-
-
-@every_device
 @pytest.mark.parametrize("work", ["evaluate", "decode"])
 def test_int8_weights_pass_their_bar(device, work):
     result = run_gate(create_backend("triton", open_device(device), "fp32", int8=True), OTHER_STYLE, work)

@@ -1,15 +1,20 @@
 """The gate must be able to fail. Each fault is planted in `eager` itself, so the yardstick is just as wrong."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from support import GPT2_STYLE, SMALL
 from tenfold.backends import attention, create_backend, eager, torch_decoder, torch_optimizer, torch_trainer
+from tenfold.backends.choices import Choices
 from tenfold.backends.device import open_device
 from tenfold.backends.eager import EagerBackend, set_attention
+from tenfold.backends.interface import Batch
 from tenfold.backends.torch_trainer import StepStyle, TorchTrainer
 from tenfold.experiments.gate import reference, run_gate
-from tenfold.model.operations import fused_attention
+from tenfold.model.operations import IGNORE, fused_attention
+from tenfold.model.transformer import Transformer
 
 
 def unmasked(query, key, value, visible):
@@ -45,7 +50,42 @@ def unmasked_in_the_model_itself(patch):
     patch.setattr(reference, "written_out_attention", unmasked)
 
 
+def only_two_rows(trainer, batches, lr):
+    return [
+        Batch(b.inputs, b.targets.masked_fill(torch.arange(len(b.inputs))[:, None] > 1, IGNORE)) for b in batches
+    ], lr
+
+
+def resume_forgets(**lost):
+    return before(EagerBackend, "trainer", lambda self, config, state, spec: (config, replace(state, **lost), spec))
+
+
+def near_sighted(query, key, value, visible):
+    slots = torch.arange(key.size(2))
+    ends = slots[:, None] if visible is None else visible.sum(-1, keepdim=True) - 1
+    return fused_attention(query, key, value, (slots <= ends) & (slots > ends - 64))
+
+
+def rows_swapped_in_decoding(patch):
+    real = torch_decoder.TorchDecoder.decode
+    patch.setattr(torch_decoder.TorchDecoder, "decode", lambda self, tokens: real(self, tokens.flip(0)))
+
+
 FAULTS = {
+    "rows after the second get no loss": (before(TorchTrainer, "step", only_two_rows), "train", "gradients"),
+    "micro-batches after the second are dropped": (
+        before(TorchTrainer, "step", lambda self, batches, lr: (batches[:2], lr)),
+        "train",
+        "gradients",
+    ),
+    "a small gradient is scaled up to the clip": (
+        lambda patch: patch.setattr(torch_optimizer, "clip_divisor", lambda norm, config: norm / config.clip),
+        "train",
+        "gradients",
+    ),
+    "a resume drops the moments": (resume_forgets(moments={}), "train", "exp_avg"),
+    "a resume drops the count of updates": (resume_forgets(updates=0), "train", "updates"),
+    "a decoding batch is mixed up": (rows_swapped_in_decoding, "decode", "batched_decode"),
     "no causal mask": (with_attention(unmasked), "train", "causality"),
     "no causal mask, in the reference too": (unmasked_in_the_model_itself, "train", "causality"),
     "wrong attention scale": (with_attention(lambda q, k, v, m: fused_attention(1.5 * q, k, v, m)), "train", "logits"),
@@ -106,6 +146,35 @@ def test_a_fault_in_muon_fails(monkeypatch, name, wrong, precision):
     assert failed() == []
     monkeypatch.setattr(torch_optimizer, name, wrong)
     assert "updates" in failed()
+
+
+@pytest.mark.parametrize("work", ["train", "evaluate", "decode"])
+def test_the_quick_gate_sees_the_whole_context(monkeypatch, work):
+    backend, config = create_backend("eager", open_device("cpu")), replace(GPT2_STYLE, context=128, vocab_size=50_000)
+    assert run_gate(backend, config, work, quick=True).passed  # with so many logits, a CPU is frugal
+    with_attention(near_sighted)(monkeypatch)
+    assert not run_gate(backend, config, work, quick=True).passed
+
+
+def test_the_gate_takes_the_micro_batch_of_the_run(cli, monkeypatch):
+    real = Transformer.summed_loss
+
+    def first_chunk_only(model, hidden, targets):
+        return real(model, hidden, targets.masked_fill(torch.arange(targets.numel()).view_as(targets) >= 256, IGNORE))
+
+    monkeypatch.setattr(Transformer, "summed_loss", first_chunk_only)
+    keys = ["stage=pretrain", *SMALL[:-1], "train.steps=1", "train.tokens_per_step=384"]
+    assert cli(*keys, "train.micro_batch=4").record.gate_results[0]["rows"] == 4
+    assert cli(*keys, "run=larger", status=1).record.gate_results[0]["rows"] == 8
+
+
+def test_a_pass_is_forgotten_when_other_kernels_are_chosen(cli):
+    gated, choices = ["stage=pretrain", *SMALL[:-1], "train.steps=1"], Choices(open_device("cpu"))
+    choices.fastest("some work", {"this": lambda: 1.0})
+    cli(*gated)
+    assert "against fp64" not in cli(*gated, "run=same").err
+    choices.fastest("some work", {"that": lambda: 1.0})
+    assert "against fp64" in cli(*gated, "run=other").err
 
 
 def test_an_error_under_the_cap_fails_when_it_is_many_times_eagers():

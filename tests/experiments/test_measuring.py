@@ -3,16 +3,19 @@
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from support import SMALL
 from tenfold.backends.benchmarks import Contender, Product
 from tenfold.backends.device import open_device
+from tenfold.backends.torch_decoder import TorchDecoder
 from tenfold.errors import UserError
 from tenfold.experiments.kernels import race
 from tenfold.experiments.profile import PARTS, part_of
 from tenfold.experiments.sensors import Meter, amdgpu_sensors
+from tenfold.pipeline import infer
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.prepare import find_tokens
 from tenfold.pipeline.pretrain import TextWindows
@@ -97,3 +100,32 @@ def test_a_radeons_sensors_are_read_in_their_own_units(tmp_path):
     expected = {"device_was_busy": False, "watts": 300, "joules_per_token": 0.01, "device_peak_gib": 12}
     assert meter.figures(0, time.perf_counter(), 30_000) == pytest.approx(expected)
     assert Meter(amdgpu_sensors(tmp_path)).figures(0, 0, 1) == {"device_was_busy": True}
+
+
+def test_power_is_not_read_before_the_sensor_has_caught_up():
+    meter = Meter({})
+    meter.samples = [(tenths / 10, {"watts": min(690, 100 + 59 * tenths)}) for tenths in range(40)]
+    assert meter.figures(0, 0.3, 1000) == {} and meter.figures(0, 2.5, 1000) == {"watts": 690, "joules_per_token": 0.69}
+
+
+def test_a_reply_is_timed_with_its_prefill_both_cold_and_warm(cli, pretrained, monkeypatch):
+    """On a clock that only the decoder moves."""
+    now, prefills = [0.0], iter([0.35, 0.02, 0.02, 0.02])
+
+    def taking(name, seconds):
+        real = getattr(TorchDecoder, name)
+        monkeypatch.setattr(TorchDecoder, name, lambda *given: now.append(now[-1] + seconds()) or real(*given))
+
+    taking("prefill", prefills.__next__)
+    taking("decode", lambda: 0.01)
+    monkeypatch.setattr(infer, "time", SimpleNamespace(perf_counter=lambda: now[-1]))
+    made = cli("stage=infer", *SMALL, "infer.prompt=The", "infer.max_new_tokens=9", "infer.stop_at_end=false").record
+    expected = {
+        "first_token_ms": 350,
+        "warm_first_token_ms": 20,
+        "reply_tokens_per_s": 90,
+        "cold_reply_tokens_per_s": 9 / 0.43,
+    }
+    assert {name: made.metrics[name] for name in expected} == pytest.approx(expected) and round(
+        made.tokens_per_s
+    ) == 100

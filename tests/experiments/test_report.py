@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 from tenfold.experiments.records import Record, load_records
 from tenfold.experiments.report import report_files, sections
+from tenfold.experiments.report.tables import tables
 from tenfold.experiments.report.verdict import verdict
 from tenfold.experiments.summary import summary_csv
 
@@ -312,3 +313,25 @@ def test_a_fault_in_fp32_gives_the_ratio_with_and_without_its_fix():
     rows = row("naive", 100), row("naive", 500, variant="with TORCH_BLAS_PREFER_HIPBLASLT=0"), row("compile", 4000)
     assert "8.00× naive with the fix, and 40.00× without" in said("A fault in fp32", *rows)
     assert not any("fault" in finding.topic for finding in verdict([rows[0], rows[2]]))
+
+
+@pytest.mark.parametrize(
+    "other", [{"memory_gib": 8}, {"train": {"micro_batch": 2}}, {"train": {"activation_checkpointing": True}}]
+)
+def test_cells_under_other_conditions_keep_their_rows_and_their_own_baseline(other):
+    changed = {"config": {"model": MODEL} | other}
+    rows = [row("naive", 100), row("compile", 1000), row("naive", 50, **changed), row("compile", 400, **changed)]
+    assert [line["vs_naive"] for line in csv.DictReader(summary_csv(rows).splitlines())] == ["1", "10", "1", "8"]
+    (speeds,) = (table.frame for table in tables(rows) if table.name == "speeds")
+    assert list(speeds["Against naive"]) == ["", "10.00×", "", "8.00×"] and speeds["Work"].nunique() == 2
+
+
+def test_a_short_runs_energy_is_left_out_and_a_reply_counts_its_prefill():
+    metrics = {"joules_per_token": 0.08, "first_token_ms": 355, "new_tokens": 101}
+    same = {"stage": "infer", "tokens_per_step": 1, "metrics": metrics}
+    rows = [
+        row(name, rate, raw={"token_seconds": [1 / rate] * 100}, **same)
+        for name, rate in (("eager", 10), ("triton", 2000))
+    ]
+    assert [line["joules_per_token"] for line in csv.DictReader(summary_csv(rows).splitlines())] == ["0.08", ""]
+    assert "With a cold prefill, the whole reply comes at 249 tokens/s" in said("Decoding", *rows)

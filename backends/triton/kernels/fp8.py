@@ -1,6 +1,7 @@
 """FP8 twins: the kernel that makes a tensor also writes it in 8 bits, so that no separate pass reads it again.
 
 The scale is delayed: it comes from earlier steps' largest value, and a value beyond its headroom saturates.
+One block in seventeen also counts the values that saturate, and those that are flushed to zero.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from tenfold.backends.triton.kernels.launch import Tiling, Value, amd_card, laun
 
 # A twin's state, each in a 16-byte line of its own, which is how BLAS wants a scale.
 SCALE, SEEN, LIMIT, STATE = 0, 4, 8, 12
+_TINY, _COUNTS = 1, slice(9, 12)  # the largest value that rounds to zero; values not zero, saturated and flushed
+_COUNTING_BLOCKS = tl.constexpr(17)  # a prime, so that they fall on every band of columns
 _TRANSPOSE = Tiling(128, 8)
 
 
@@ -50,23 +53,39 @@ def outputs(tensor: Tensor | None, twin: Twin | None) -> tuple[Tensor | None, Te
 
 
 @triton.jit
-def twin_factor(state: Value) -> tuple[Value, Value]:
-    """What a twin's values are multiplied by, and their limit. Loaded once, before a kernel's loop."""
+def twin_factor(state: Value) -> tuple[Value, Value, Value]:
+    """What a twin's values are multiplied by, their limit, and the state. Loaded once, before a kernel's loop."""
     if state is None:
-        return 1.0, 1.0
+        return 1.0, 1.0, 1.0
     else:  # noqa: RET505  (Triton would compile what follows a return)
-        return 1 / tl.load(state), tl.load(state + 8)
+        return 1 / tl.load(state), tl.load(state + 8), state
+
+
+@triton.jit
+def _narrowed(values: Value, factor: Value, twin: Value) -> Value:
+    return tl.clamp(values * factor[0], -factor[1], factor[1]).to(twin.dtype.element_ty)
 
 
 @triton.jit
 def store(out: Value, twin: Value, factor: Value, offsets: Value, values: Value, mask: Value) -> Value:
     """Gives the magnitudes, for `note_largest`."""
+    magnitudes = tl.where(mask, tl.abs(values), 0.0)
     if out is not None:
         tl.store(out + offsets, values, mask=mask)
     if twin is not None:
-        scaled = tl.clamp(values * factor[0], -factor[1], factor[1])
-        tl.store(twin + offsets, scaled.to(twin.dtype.element_ty), mask=mask)
-    return tl.where(mask, tl.abs(values), 0.0)
+        tl.store(twin + offsets, _narrowed(values, factor, twin), mask=mask)
+        if tl.program_id(0) % _COUNTING_BLOCKS == 0:
+            _count(factor[2], magnitudes * factor[0], factor[1])
+    return magnitudes
+
+
+@triton.jit
+def _count(state: Value, scaled: Value, limit: Value) -> None:
+    """Three counts of 21 bits in one sum, which is one exchange between the block's warps."""
+    is_flushed = (scaled > 0) & (scaled <= tl.load(state + 1))
+    counts = tl.sum((scaled > 0).to(tl.int64) + ((scaled > limit).to(tl.int64) << 21) + (is_flushed.to(tl.int64) << 42))
+    for index in tl.static_range(3):
+        tl.atomic_add(state + 9 + index, ((counts >> 21 * index) & 0x1FFFFF).to(tl.float32), sem="relaxed")
 
 
 @triton.jit
@@ -86,7 +105,7 @@ def _cast_both_ways(
     mask = (row < rows) & (column < columns)
     values = tl.load(source + row * columns + column, mask=mask, other=0.0).to(tl.float32)
     factor = twin_factor(state)
-    store(None, transposed, factor, column * rows + row, values, mask)
+    tl.store(transposed + column * rows + row, _narrowed(values, factor, transposed), mask=mask)
     note_largest(state, store(None, twin, factor, row * columns + column, values, mask))
 
 

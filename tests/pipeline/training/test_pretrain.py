@@ -119,7 +119,7 @@ def test_old_checkpoints_are_pruned_but_the_best_is_kept(cli):
     keys = [*PRETRAIN, "train.save_every=2", "train.keep=2", "train.decay=constant"]
     cli(*keys, "train.steps=8")
     assert steps_kept() == [6, 8]
-    cli(*keys, "train.steps=14", "train.lr=1")  # a rate that ruins the model
+    cli(*keys, "train.steps=14", "train.lr=0.1")  # a learning rate that harms the model
     assert steps_kept() == [8, 12, 14]
     assert "step-0000008" in cli("stage=infer", "checkpoint=best", "infer.prompt=The").err
 

@@ -1,0 +1,54 @@
+"""FP8's yardstick: eager PyTorch that rounds the same tensors to e4m3, each with the scale that fits it now."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tenfold.backends.device import Device
+from tenfold.backends.eager import EagerBackend
+from tenfold.backends.torch_trainer import StepStyle
+from tenfold.model.transformer import Transformer
+
+_FORMAT = torch.float8_e4m3fn
+
+
+def _rounded(tensor: Tensor) -> Tensor:
+    """The scale is a power of two, so the result is exact in bf16."""
+    scale = (tensor.abs().amax().float().clamp(min=1e-30) / torch.finfo(_FORMAT).max).log2().ceil().exp2()
+    return ((tensor.float() / scale).to(_FORMAT).float() * scale).to(torch.bfloat16)
+
+
+class _RoundedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, wholly: bool) -> Tensor:
+        """Unless `wholly`, only the input's gradient is a matmul in FP8."""
+        narrow, x = _rounded(weight), _rounded(x) if wholly else x.bfloat16()
+        ctx.save_for_backward(x, narrow)
+        ctx.wholly = wholly
+        return F.linear(x, narrow if wholly else weight.bfloat16())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        (x, weight), narrow = ctx.saved_tensors, _rounded(gradient)
+        return narrow @ weight, (narrow if ctx.wholly else gradient).flatten(0, -2).T @ x.flatten(0, -2), None
+
+
+def _linear(layer: nn.Linear, wholly: bool, x: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return F.linear(x, layer.weight, layer.bias)
+    output = _RoundedLinear.apply(x, layer.weight, wholly)
+    return output if layer.bias is None else output + layer.bias.bfloat16()
+
+
+class _EmulatedFp8(EagerBackend):
+    def __init__(self, device: Device) -> None:
+        super().__init__("eager", device, "bf16", "auto", StepStyle())
+
+    def lower_for_training(self, model: Transformer) -> Transformer:
+        for name, layer in model.blocks.named_modules():
+            if isinstance(layer, nn.Linear):
+                layer.forward = partial(_linear, layer, not name.endswith(".out"))  # type: ignore[method-assign]
+        return super().lower_for_training(model)

@@ -1,0 +1,71 @@
+"""Checkpoints that are written while training goes on, and the disk space that they need."""
+
+import math
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from tenfold.backends.device import GIB
+from tenfold.backends.interface import Trainer, TrainState
+from tenfold.backends.ranks import Ranks
+from tenfold.console import say
+from tenfold.errors import require
+from tenfold.pipeline.checkpoint import Lineage, Progress, save_checkpoint
+from tenfold.pipeline.training.job import Job, TrainResult
+
+
+class _Saver:
+    """The device waits only for its state to be copied. `result.checkpoint` names a folder once it is whole."""
+
+    def __init__(self, job: Job, lineage: Lineage, result: TrainResult, ranks: Ranks) -> None:
+        self.job, self.lineage, self.result, self.ranks = job, lineage, result, ranks
+        self.step, self.saved_at = result.last_step, time.monotonic()  # of the newest checkpoint, whole or not
+        self.pending: Future[Path] | None = None
+
+    def is_overdue(self) -> bool:
+        return any(self.ranks.gather(time.monotonic() - self.saved_at > 60 * self.job.train.save_minutes))
+
+    def start(self, trainer: Trainer, progress: Progress) -> None:
+        self.wait()  # first, so that RAM holds one copy of the state
+        writer = ThreadPoolExecutor(1)
+        self.pending = writer.submit(self._write, trainer.state(), progress)
+        writer.shutdown(wait=False)
+        self.step, self.saved_at = progress.step, time.monotonic()
+
+    def _write(self, state: TrainState, progress: Progress) -> Path:
+        folder = self.job.run.folder_for(progress.step)
+        if self.ranks.leads:
+            save_checkpoint(folder, self.lineage, progress, state, self.job.tokenizer)
+            self.job.run.prune(self.job.train.keep)
+        return folder
+
+    def poll(self) -> None:
+        """Raises what a write has met."""
+        if self.pending and self.pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            self.result.checkpoint = pending.result()
+
+
+def _require_disk_room(job: Job, state: TrainState, result: TrainResult) -> None:
+    """A new checkpoint is whole before the oldest goes, and the best may be yet another."""
+    config, weights = job.train, state.weights
+    tensors = [*weights, *job.optimizer.moment_keys(weights).values()]
+    size = sum(4 * weights[name].numel() for name in tensors) + len(job.tokenizer.definition)
+    held, free = len(job.run.checkpoint_folders()), shutil.disk_usage(job.run.path).free
+    by_steps = math.ceil(result.total_steps / config.save_every) - result.last_step // config.save_every
+    least, most = (max(1, count) * size for count in (min(by_steps, config.keep + 1 - held), config.keep + 2 - held))
+
+    def shortfall(verb: str, needed: int) -> str:
+        return (
+            f"The checkpoints in {job.run.path} {verb} {needed / GIB:.3g} GiB, and its disk has {free / GIB:.3g} GiB "
+            "free. Free some disk space, lower train.keep, or set another workdir."
+        )
+
+    require(least <= free, shortfall("need", least))
+    if most > free:
+        say(f"Warning: {shortfall('may come to need', most)}")
