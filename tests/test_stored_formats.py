@@ -61,3 +61,20 @@ def test_a_run_with_muon_still_has_its_loss_and_resumes(stored, cli):
     assert cli("stage=evaluate", "run=muon", *HERE).record.metrics["validation_loss"] == pytest.approx(saved, rel=1e-5)
     keys = ["stage=pretrain", "recipe=fast", *MODEL, "run=muon", "train.tokens_per_step=128", "train.steps=3"]
     assert cli(*keys, *HERE).record.first_step == 3
+
+
+def test_a_run_that_was_rolled_back_resumes_where_its_data_stood(stored, cli):
+    shutil.copytree(ROOT / "tests/stored/rolled-back", stored / "workdir/pretrain/rolled-back")
+    ran = cli("stage=pretrain", *MODEL, "run=rolled-back", "train.tokens_per_step=128", "train.tokens=512", *HERE)
+    assert (ran.record.first_step, ran.record.metrics["last_step"]) == (
+        4,
+        4,
+    ) and "train.steps was 3, and is 4" in ran.err
+    assert json.loads((stored / "workdir/pretrain/rolled-back/step-0000004/state.json").read_text())["position"] == 14
+
+
+def test_stored_checksums_are_used_as_they_are(stored, monkeypatch):
+    tokens = held_tokens(stored / "workdir")
+    shutil.copy(ROOT / "tests/stored/train-00000.crc.json", tokens.folder)
+    monkeypatch.setattr("tenfold.pipeline.shards._block_checksums", pytest.fail)
+    assert len(tokens.stream("train").read(0, 2577)) == 2577

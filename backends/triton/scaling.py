@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tenfold.backends.device import Device
-from tenfold.backends.triton.kernels.fp8 import _COUNTS, _TINY, LIMIT, SCALE, SEEN, STATE, Twin, cast_both_ways
+from tenfold.backends.triton.kernels.fp8 import _COUNTS, _TINY, LIMIT, SCALE, SEEN, STATE, Twin, _count, cast_both_ways
 from tenfold.backends.triton.linear import Fp8Side
 
 _HEADROOM = 2.0  # for the next step's values to grow into
@@ -73,7 +73,7 @@ class Scales:
         """Whether this step's values were flushed or cut off, as a tensor's first values after zeros are."""
         scale, seen, limit = (self.states[:, column] for column in (SCALE, SEEN, LIMIT))
         share = seen / (scale * limit)
-        values, saturated, _ = self.states[:, _COUNTS].T
+        values, saturated, _ = _count(self.states).T
         misfits = (share < _FITS[0]) | (share > _FITS[1]) | (saturated > _MOST_SATURATED * values)
         misfits &= seen.isfinite() & (seen > _ZERO)
         return self.refused.copy_(misfits.any() & self.insists)
@@ -86,7 +86,7 @@ class Scales:
         scale.copy_(torch.where(seen.isfinite() & (seen > _ZERO), wanted, scale))
         seen.zero_()
         self.counts += self.states[:, _COUNTS] * ~self.refused
-        self.states[:, _COUNTS].zero_()
+        self.states[:, _COUNTS.start :].zero_()  # and the samples
         for weight, side in self.weights:
             cast_both_ways(weight, side.weight, side.transposed)
 

@@ -14,19 +14,21 @@ from tenfold.experiments.report.pages import METHOD, Section, html, markdown
 from tenfold.experiments.report.plots import plots
 from tenfold.experiments.report.speeds import is_cpu
 from tenfold.experiments.report.tables import TABLE_NAMES, tables
-from tenfold.experiments.report.verdict import verdict
+from tenfold.experiments.report.verdict import training_race, verdict
 from tenfold.experiments.summary import text_csv, write_summary
 
 PAGE = "report.html"
 
 
 def sections(results_dir: Path) -> list[Section]:
-    """GPUs first. Records in a folder under `records` are another machine's, and stay apart."""
+    """GPUs with a verdict first. Records in a folder under `records` are another machine's, and stay apart."""
     groups: dict[tuple[str, str], list[Record]] = {}
     for path, record in records_by_path(results_dir).items():
         folder = path.parent.relative_to(results_dir / "records").as_posix()
         groups.setdefault(("" if folder == "." else folder, record.device), []).append(record)
-    ordered = sorted(groups, key=lambda key: (key[0], not key[1], is_cpu(key[1]), key[1]))
+    ordered = sorted(
+        groups, key=lambda key: (key[0], not key[1], is_cpu(key[1]), not training_race(groups[key]), key[1])
+    )
     return [_section(folder, device, groups[folder, device]) for folder, device in ordered]
 
 

@@ -20,8 +20,10 @@ def _corpus_key(files: list[Path], known: Path) -> str:
         if (size := sum(path.stat().st_size for path in files)) > _WORTH_A_WORD:
             say(f"Reading the corpus's {size / 1e9:.1f} GB once, to know it by its content.")
         contents[stamp] = storage.digest([(path.name, _sha256(path)) for path in files])
-        with suppress(OSError):  # a read-only workdir only costs reading them again
-            storage.write_versioned(known, "corpora", _FORMAT_VERSION, {"contents": contents})
+        with suppress(OSError), storage.locked(known.parent, busy_fix=None):  # read-only, it costs reading them again
+            for draft in known.parent.glob(f".{known.name}.*"):  # which a kill has left
+                draft.unlink()
+            storage.write_versioned(known, "corpora", _FORMAT_VERSION, {"contents": _known_contents(known) | contents})
     return next(first for first, content in contents.items() if content == contents[stamp])
 
 

@@ -56,7 +56,7 @@ def _activation_forward(
         values, _ = curve(tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) + shift, KIND)
         if KIND == "swiglu":
             values *= tl.load(x + offsets + width, mask=mask, other=0.0).to(tl.float32) + value_shift
-        largest = tl.maximum(largest, store(out, twin, factor, row * width + column, values, mask))
+        largest = tl.maximum(largest, store(out, twin, factor, row * width + column, values, mask, tile))
     note_largest(state, largest)
 
 
@@ -80,11 +80,11 @@ def _activation_backward(
         gradient = tl.load(d_out + row * width + column, mask=mask, other=0.0).to(tl.float32)
         gate, slope = curve(tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) + shift, KIND)
         if KIND == "swiglu":
-            largest = tl.maximum(largest, store(d_x, twin, factor, offsets + width, gradient * gate, mask))
+            largest = tl.maximum(largest, store(d_x, twin, factor, offsets + width, gradient * gate, mask, tile))
             value_sums += gradient * gate
             gradient *= tl.load(x + offsets + width, mask=mask, other=0.0).to(tl.float32) + value_shift
         gradient *= slope
-        largest = tl.maximum(largest, store(d_x, twin, factor, offsets, gradient, mask))
+        largest = tl.maximum(largest, store(d_x, twin, factor, offsets, gradient, mask, tile))
         sums += gradient
     note_largest(state, largest)
     if d_bias is not None:

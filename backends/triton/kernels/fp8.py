@@ -1,7 +1,7 @@
 """FP8 twins: the kernel that makes a tensor also writes it in 8 bits, so that no separate pass reads it again.
 
 The scale is delayed: it comes from earlier steps' largest value, and a value beyond its headroom saturates.
-One block in seventeen also counts the values that saturate, and those that are flushed to zero.
+A few blocks also leave a sample of the values, which shows how many saturate or are flushed to zero.
 """
 
 from dataclasses import dataclass
@@ -14,9 +14,10 @@ from torch import Tensor
 from tenfold.backends.triton.kernels.launch import Tiling, Value, amd_card, launch
 
 # A twin's state, each in a 16-byte line of its own, which is how BLAS wants a scale.
-SCALE, SEEN, LIMIT, STATE = 0, 4, 8, 12
+SCALE, SEEN, LIMIT = 0, 4, 8
 _TINY, _COUNTS = 1, slice(9, 12)  # the largest value that rounds to zero; values not zero, saturated and flushed
-_COUNTING_BLOCKS = tl.constexpr(17)  # a prime, so that they fall on every band of columns
+_SAMPLE_AT, _SAMPLE = tl.constexpr(16), tl.constexpr(2**14)
+STATE = _SAMPLE_AT.value + _SAMPLE.value // 4  # a byte for each value: 0 for zero, then kept, saturated or flushed
 _TRANSPOSE = Tiling(128, 8)
 
 
@@ -67,25 +68,30 @@ def _narrowed(values: Value, factor: Value, twin: Value) -> Value:
 
 
 @triton.jit
-def store(out: Value, twin: Value, factor: Value, offsets: Value, values: Value, mask: Value) -> Value:
-    """Gives the magnitudes, for `note_largest`."""
+def store(out: Value, twin: Value, factor: Value, offsets: Value, values: Value, mask: Value, tile: Value = 0) -> Value:
+    """Gives the magnitudes, for `note_largest`. Only a block's first `tile` may be sampled."""
     magnitudes = tl.where(mask, tl.abs(values), 0.0)
     if out is not None:
         tl.store(out + offsets, values, mask=mask)
     if twin is not None:
         tl.store(twin + offsets, _narrowed(values, factor, twin), mask=mask)
-        if tl.program_id(0) % _COUNTING_BLOCKS == 0:
-            _count(factor[2], magnitudes * factor[0], factor[1])
+        # Counting here would cost every block registers, and 3% of a step. An odd spacing meets every band of columns.
+        spacing = tl.num_programs(0) // 16 | 1
+        if tl.program_id(0) % spacing + tile == 0:
+            scaled = magnitudes * factor[0]
+            fate = tl.where(scaled > factor[1], 2, tl.where(scaled > tl.load(factor[2] + 1), 1, 3 * (scaled > 0)))
+            sample = tl.multiple_of((factor[2] + _SAMPLE_AT).to(tl.pointer_type(tl.int8)), 16)
+            place = tl.arange(0, values.shape[0])[:, None] * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+            first = tl.multiple_of(tl.program_id(0) // spacing * values.numel % _SAMPLE, 16)
+            tl.store(sample + first + place, fate, mask=place < _SAMPLE)
     return magnitudes
 
 
-@triton.jit
-def _count(state: Value, scaled: Value, limit: Value) -> None:
-    """Three counts of 21 bits in one sum, which is one exchange between the block's warps."""
-    is_flushed = (scaled > 0) & (scaled <= tl.load(state + 1))
-    counts = tl.sum((scaled > 0).to(tl.int64) + ((scaled > limit).to(tl.int64) << 21) + (is_flushed.to(tl.int64) << 42))
-    for index in tl.static_range(3):
-        tl.atomic_add(state + 9 + index, ((counts >> 21 * index) & 0x1FFFFF).to(tl.float32), sem="relaxed")
+def _count(states: Tensor) -> Tensor:
+    """For each of these twins' samples: the values that are not zero, that saturate, and that are flushed."""
+    fates = states[:, _SAMPLE_AT.value :].view(torch.int8)
+    found = (fates > 0, fates == 2, fates == 3)
+    return states[:, _COUNTS].copy_(torch.stack([is_so.sum(dim=1, dtype=torch.int16) for is_so in found], dim=1))
 
 
 @triton.jit

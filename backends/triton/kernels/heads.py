@@ -94,7 +94,7 @@ def _heads_backward(
             gain_sums += gradient * unit
             gradient *= tl.load(gain + channel, mask=channel < DIM, other=0.0)
             gradient = (gradient - unit * (tl.sum(gradient * unit, 1) / DIM)[:, None]) * inverse
-        largest = tl.maximum(largest, store(d_x, twin, factor, offsets, gradient, mask))
+        largest = tl.maximum(largest, store(d_x, twin, factor, offsets, gradient, mask, tile))
         bias_sums += gradient
     note_largest(state, largest)
     if gain is not None:

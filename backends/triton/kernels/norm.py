@@ -104,7 +104,7 @@ def _norm_backward(
             gradient += passed_on
         branch_sums += gradient
         tl.store(d_x + offsets, gradient, mask=mask)
-        largest = tl.maximum(largest, store(d_branch, twin, factor, offsets, gradient, mask))
+        largest = tl.maximum(largest, store(d_branch, twin, factor, offsets, gradient, mask, tile))
     note_largest(state, largest)
     tl.atomic_add(d_gain + channel, tl.sum(gain_sums, 0), mask=channel < width, sem="relaxed")
     if d_bias is not None:
