@@ -23,7 +23,7 @@ def _run(argv: list[str]) -> int:
     arguments = parse_arguments(argv)
 
     from tenfold.conf.compose import make_plan
-    from tenfold.experiments.dispatch import dispatch
+    from tenfold.experiments.running.dispatch import dispatch
 
     if not gc.get_freeze_count():  # or each collection, which frees a trainer's memory, would walk all of torch
         gc.freeze()

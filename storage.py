@@ -1,6 +1,7 @@
 """Files that survive a kill or a full disk: atomic writes, locks, checksums and versioned JSON."""
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -126,3 +127,15 @@ def read_versioned(path: Path, kind: str, version: int, *, fix: str) -> dict[str
 def cache_folder() -> Path:
     """For what can always be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tenfold"
+
+
+@functools.cache
+def code_digest(*parts: str) -> str:
+    """Of tenfold's own Python and Mojo code in these files and folders. One that has moved is an error."""
+    root, found = Path(__file__).resolve().parent, hashlib.sha256()
+    for part in (root / name for name in parts):
+        paths = sorted(path for path in part.rglob("*") if path.suffix in (".py", ".mojo")) if part.is_dir() else [part]
+        assert paths, f"{part} holds no code"
+        for path in paths:
+            found.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
+    return found.hexdigest()[:16]

@@ -1,15 +1,22 @@
-"""backend=auto is no backend of its own. `experiments/auto.py` puts the fastest one in its place."""
+"""backend=auto is no backend of its own. `experiments/running/auto.py` puts the fastest one in its place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tenfold.backends.device import Device
+from tenfold.backends.hardware.device import Device
 from tenfold.backends.interface import Backend
+from tenfold.backends.registry import BackendInfo, all_backends
 from tenfold.errors import UnsupportedError, require
+
+BACKEND = BackendInfo("auto", works=())
+
+
+def _candidates() -> str:
+    return " ".join(info.name for info in all_backends() if not info.is_baseline)
 
 
 @dataclass(frozen=True)
 class Options:
-    among: str = "eager compile triton max onnx"  # simplest first, which wins a tie
+    among: str = field(default_factory=_candidates)  # simplest first, which wins a tie
     again: bool = False  # measure anew
 
     def __post_init__(self) -> None:
@@ -18,4 +25,4 @@ class Options:
 
 
 def create(options: Options, device: Device, precision: str) -> Backend:
-    raise UnsupportedError("backend=auto is chosen for a stage. Use experiments.runner.run_cell, or name a backend.")
+    raise UnsupportedError("backend=auto is chosen for a stage. Use run_cell, or name a backend.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tenfold.model.config import ModelConfig
-from tenfold.model.operations import Attend, fused_attention, written_out_attention
+from tenfold.model.operations import Attend, fused_attention, unfused_attention
 
 
 class Case(Protocol):
@@ -52,7 +52,7 @@ class KernelSource(Protocol):
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """(m, depth) times (depth, n). A side that is `transposed` is given as its transpose."""
 
     name: str
@@ -108,7 +108,7 @@ class CausalAttention:
 
     @property
     def flops(self) -> int:
-        """Of the half that the mask leaves: two products forward, and five backward."""
+        """Of the half that the mask leaves: two matmuls forward, and five backward."""
         return (7 if self.backward else 2) * self.rows * self.heads * self.time**2 * self.head_dim
 
     @property
@@ -130,21 +130,21 @@ class CausalAttention:
 
     def exact(self, *inputs: Tensor) -> Sequence[Tensor]:
         """A row at a time, so that the scores fit."""
-        rows = [self.using(written_out_attention, *(t[row, None] for t in inputs)) for row in range(self.rows)]
+        rows = [self.using(unfused_attention, *(t[row, None] for t in inputs)) for row in range(self.rows)]
         return [torch.cat(parts) for parts in zip(*rows, strict=True)]
 
 
 def model_cases(config: ModelConfig, rows: int) -> list[Case]:
-    """The widest linear layer's three products, and attention."""
+    """The widest linear layer's three matmuls, and attention."""
     tokens, narrow, wide = rows * config.context, config.width, config.up_width
     shape = rows, config.context, config.heads, config.key_heads, config.head_dim
     return [
-        Product("forward product", tokens, wide, narrow, (False, True)),
-        Product("input gradient", tokens, narrow, wide),
-        Product("weight gradient", wide, narrow, tokens, (True, False)),
+        Matmul("forward matmul", tokens, wide, narrow, (False, True)),
+        Matmul("input gradient", tokens, narrow, wide),
+        Matmul("weight gradient", wide, narrow, tokens, (True, False)),
         *(CausalAttention(*shape, backward) for backward in (False, True)),
     ]
 
 
-def square(side: int) -> Product:
-    return Product("square product", side, side, side)
+def square(side: int) -> Matmul:
+    return Matmul("square matmul", side, side, side)

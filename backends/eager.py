@@ -1,21 +1,26 @@
 """Eager PyTorch at its best: 16-bit where the device is good at it, fused attention and fused AdamW."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
-from tenfold.backends.attention import KERNELS, check_attention_option, choose_attention, decode_attention
-from tenfold.backends.device import DTYPES, Device
+from tenfold.backends.hardware.device import DTYPES, Device
+from tenfold.backends.hardware.precision import choose_precision
 from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
-from tenfold.backends.torch_decoder import TorchDecoder
-from tenfold.backends.torch_evaluator import TorchEvaluator
-from tenfold.backends.torch_trainer import StepStyle, TorchTrainer
+from tenfold.backends.matching import lowering
+from tenfold.backends.pytorch.attention import KERNELS, check_attention_option, choose_attention, decode_attention
+from tenfold.backends.pytorch.decoder import TorchDecoder
+from tenfold.backends.pytorch.evaluator import TorchEvaluator
+from tenfold.backends.pytorch.trainer import StepStyle, TorchTrainer
+from tenfold.backends.registry import BackendInfo
 from tenfold.model.config import ModelConfig
-from tenfold.model.operations import Attend, written_out_attention
-from tenfold.model.transformer import Attention, Transformer
+from tenfold.model.operations import Attend, Operations, unfused_attention
+from tenfold.model.transformer import Transformer
 from tenfold.model.weights import Weights, build_model
+
+BACKEND = BackendInfo(
+    "eager", rank=1, switches=None, under_torchrun=True, is_pytorch=True, in_first_run=True, fuses_opaque_attention=True
+)
 
 
 @dataclass(frozen=True)
@@ -27,25 +32,14 @@ class Options:
         check_attention_option(self.attention)
 
 
-def set_attention(model: Transformer, attend: Attend) -> Transformer:
-    for module in model.modules():
-        if isinstance(module, Attention):
-            module.attend = attend
-    return model
-
-
-def checkpoint_blocks(model: Transformer) -> None:
-    for block in model.blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
-
-
 class EagerBackend:
     quantized = False
     loss_bytes_per_logit = 14  # the logits, their fp32 log-softmax and two gradients, all alive at once
 
     def __init__(self, name: str, device: Device, precision: str, attention: str, style: StepStyle) -> None:
         self.name, self.device, self.attention, self.style = name, device, attention, style
-        self.precision = device.choose_precision(precision)
+        self.is_unfused = KERNELS.get(attention) is unfused_attention
+        self.precision = choose_precision(device, precision)
 
     def check(self, work: Work) -> None:
         """Wherever torch runs, this does."""
@@ -53,14 +47,16 @@ class EagerBackend:
     def training_attention(self, config: ModelConfig) -> str:
         return choose_attention(self.attention, config, self.device, self.precision)
 
+    @lowering
     def provider(self, config: ModelConfig, work: Work) -> str:
         if work == "decode":
-            return f"eager PyTorch, {'written_out' if self.attention == 'written_out' else 'SDPA'} attention"
+            return f"eager PyTorch, {'unfused' if self.is_unfused else 'SDPA'} attention"
         forward = f"eager PyTorch, {self.training_attention(config)} attention"
         return (
             f"{forward}, {'fused' if self.style.fused_optimizer else 'default'} AdamW" if work == "train" else forward
         )
 
+    @lowering
     def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
         size = DTYPES[self.precision].itemsize
         residual = 4 * config.width
@@ -68,34 +64,38 @@ class EagerBackend:
         block = 2 * residual + size * (3 * config.width + config.qkv_width + config.up_width + config.hidden_width)
         block += size * config.hidden_width * (config.mlp == "swiglu")
         block += 2 * residual * (2 * config.qk_norm + (config.positions == "rotary") + (config.norm == "rmsnorm"))
-        scores = config.heads * config.context * (self.training_attention(config) == "written_out")
+        scores = config.heads * config.context * (self.training_attention(config) == "unfused")
         block += scores * (4 if size == 4 else 6)
         kept = config.layers * residual + block if checkpointing else config.layers * block
         return kept + max(self.loss_bytes_per_logit * config.vocab_size, block + 8 * scores)
 
+    def training_operations(self, attend: Attend) -> Operations:
+        return Operations(attend)
+
     def lower_for_training(self, model: Transformer) -> Transformer:
-        return set_attention(model, KERNELS[self.training_attention(model.config)])
+        return model.using(self.training_operations(KERNELS[self.training_attention(model.config)]))
 
     def training_model(
         self, config: ModelConfig, state: TrainState, spec: TrainerSpec, place: torch.device
     ) -> Transformer:
         model = self.lower_for_training(build_model(config, state.weights, place))
-        if spec.activation_checkpointing:
-            checkpoint_blocks(model)
-        return model
+        return model.recomputing() if spec.activation_checkpointing else model
 
+    @lowering
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
         model = self.training_model(config, state, spec, self.device.torch)
         return TorchTrainer(model, state, spec, self.device, self.precision, self.style)
 
+    @lowering
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
         model = self.lower_for_training(build_model(config, weights, self.device.torch))
         return TorchEvaluator(model, self.device, self.precision)
 
     def decoding_model(self, config: ModelConfig, weights: Weights) -> Transformer:
-        attend = written_out_attention if self.attention == "written_out" else decode_attention
-        return set_attention(build_model(config, weights, self.device.torch), attend)
+        attend = unfused_attention if self.is_unfused else decode_attention
+        return build_model(config, weights, self.device.torch, ops=Operations(attend))
 
+    @lowering
     def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
         return TorchDecoder(self.decoding_model(config, weights), batch, self.device, self.precision)
 

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from tenfold.backends.benchmarks import Case
-from tenfold.backends.device import Device
-from tenfold.backends.ranks import Ranks
-from tenfold.backends.update import OptimizerConfig
-from tenfold.model.config import ModelConfig
+from tenfold.backends.hardware.device import Device
+from tenfold.backends.hardware.ranks import Ranks
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.model.operations import IGNORE
+from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import Weights
 
 Work = Literal["train", "evaluate", "decode"]
@@ -113,8 +113,8 @@ class Fp8Trainer(Protocol):
 class Decoder(Protocol):
     """Both calls return the next token's logits, (batch, vocab) in fp32, valid until the next call."""
 
-    def prefill(self, tokens: Tensor) -> Tensor:
-        """Start afresh from prompts (batch, time)."""
+    def prefill(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Start afresh from prompts (batch, time), padded on the right past their `lengths`."""
 
     def decode(self, tokens: Tensor) -> Tensor:
         """Append one token (batch,) to each row."""
@@ -124,16 +124,21 @@ class Decoder(Protocol):
 class Precompiler(Protocol):
     """A backend whose compiled code is a file that can be made ahead of time."""
 
-    def precompile(self, config: ModelConfig, work: Work) -> Path: ...
+    def precompile(self, config: AnyConfig, work: Work) -> Path: ...
 
     def precompile_kernels(self, cases: Sequence[Case]) -> Iterable[Path]: ...
+
+
+@runtime_checkable
+class MuonPrecompiler(Protocol):
+    def precompile_muon(self) -> Path: ...
 
 
 @runtime_checkable
 class TunedByDepth(Protocol):
     """A backend that times its decoding kernels on the whole model, where two layers would sit in the cache."""
 
-    def decode_as(self, shallow: ModelConfig, whole: ModelConfig) -> None:
+    def decode_as(self, shallow: Any, whole: Any) -> None:
         """From now on, `shallow` decodes one row on the kernels that `whole` gets."""
 
 
@@ -146,17 +151,17 @@ class Backend(Protocol):
     def check(self, work: Work) -> None:
         """Raise UnsupportedError or UnavailableError, with the reason, if it cannot do this work here."""
 
-    def provider(self, config: ModelConfig, work: Work) -> str:
+    def provider(self, config: AnyConfig, work: Work) -> str:
         """What really runs the work, for the record."""
 
-    def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
+    def activation_bytes(self, config: AnyConfig, checkpointing: bool) -> int:
         """An estimate of the memory that each token of a micro-batch needs in training."""
 
-    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer: ...
+    def trainer(self, config: AnyConfig, state: TrainState, spec: TrainerSpec) -> Trainer: ...
 
-    def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator: ...
+    def evaluator(self, config: AnyConfig, weights: Weights) -> Evaluator: ...
 
-    def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder: ...
+    def decoder(self, config: AnyConfig, weights: Weights, batch: int = 1) -> Decoder: ...
 
 
 @runtime_checkable

@@ -1,11 +1,16 @@
-"""The assumed starting point, and the 1x of every table: eager fp32, written-out attention, default AdamW."""
+"""The assumed starting point, and the 1x of every table: eager fp32, unfused attention, default AdamW."""
 
 from dataclasses import dataclass
 
-from tenfold.backends.device import Device
 from tenfold.backends.eager import EagerBackend
+from tenfold.backends.hardware.device import Device
 from tenfold.backends.interface import Backend
-from tenfold.backends.torch_trainer import StepStyle
+from tenfold.backends.pytorch.trainer import StepStyle
+from tenfold.backends.registry import BackendInfo
+
+BACKEND = BackendInfo(
+    "naive", rank=0, switches=None, under_torchrun=True, is_pytorch=True, is_baseline=True, in_first_run=True
+)
 
 
 @dataclass(frozen=True)
@@ -15,4 +20,4 @@ class Options:
 
 def create(options: Options, device: Device, precision: str) -> Backend:
     precision = "fp32" if precision == "auto" else precision
-    return EagerBackend("naive", device, precision, "written_out", StepStyle(fused_optimizer=False))
+    return EagerBackend("naive", device, precision, "unfused", StepStyle(fused_optimizer=False))

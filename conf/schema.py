@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import ValidationError
 
 from tenfold.backends import backend_module
-from tenfold.backends.update import OptimizerConfig
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.errors import UserError, require
 from tenfold.experiments.settings import DoctorConfig, GateConfig, KernelsConfig, PlanConfig, Settings, SweepConfig
 from tenfold.model.config import ModelConfig
@@ -71,6 +71,11 @@ def _checked(kind: Any, values: Any, prefix: str) -> dict[str, Any]:
     return checked
 
 
+def _computed(kind: Any) -> set[str]:
+    """The keys whose default no YAML file can spell, so that null stands for it."""
+    return {field.name for field in fields(kind) if callable(field.default_factory)}
+
+
 def to_settings(tree: dict[str, Any], model_was_chosen: bool) -> Settings:
     tree = dict(tree)
     sections = {name: kind(**_checked(kind, tree.pop(name, {}), f"{name}.")) for name, kind in SECTIONS.items()}
@@ -78,5 +83,6 @@ def to_settings(tree: dict[str, Any], model_was_chosen: bool) -> Settings:
     options = dict(tree.pop("backend", {}))
     backend = str(options.pop("name", None))
     kind = backend_module(backend).Options
+    options = {key: value for key, value in options.items() if value is not None or key not in _computed(kind)}
     options = asdict(kind(**_checked(kind, options, "backend.")))
     return Settings(backend=backend, backend_options=options, **sections, **_checked(Settings, tree, ""))

@@ -4,36 +4,19 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tenfold.backends import backend_module
-from tenfold.backends.ranks import Ranks, launched_ranks
-from tenfold.backends.update import OptimizerConfig
+from tenfold.backends.hardware.ranks import Ranks, launched_ranks
+from tenfold.backends.optim.update import OptimizerConfig
+from tenfold.backends.registry import all_backends
 from tenfold.errors import require, require_choice, require_positive
+from tenfold.experiments.stages import stage_names
 from tenfold.model.config import PRESETS, ModelConfig
-from tenfold.model.own.config import OwnSettings, describe
+from tenfold.model.own.config import AnyConfig, OwnSettings
+from tenfold.model.resolving import Resolved, resolve_own
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.export import ExportConfig
 from tenfold.pipeline.infer import InferConfig
 from tenfold.pipeline.sft import SftConfig
 from tenfold.pipeline.training.config import TrainConfig
-
-# A sweep runs them in this order.
-STAGES = (
-    "all",
-    "doctor",
-    "prepare",
-    "precompile",
-    "ops",
-    "verify",
-    "plan",
-    "pretrain",
-    "sft",
-    "evaluate",
-    "infer",
-    "export",
-    "profile",
-    "kernels",
-    "report",
-)
-BACKEND_FREE_STAGES = ("doctor", "prepare", "ops", "export")
 
 
 @dataclass(frozen=True)
@@ -66,7 +49,7 @@ class SweepConfig:
 
 @dataclass(frozen=True)
 class DoctorConfig:
-    backends: str = "naive eager compile triton max onnx"  # to try, with spaces between
+    backends: str = field(default_factory=lambda: " ".join(info.name for info in all_backends()))  # with spaces between
 
     def __post_init__(self) -> None:
         for name in self.backends.split():
@@ -120,7 +103,7 @@ class Settings:
     imported_context: int | None = None  # how much of a Hugging Face model's context to use
 
     def __post_init__(self) -> None:
-        require_choice("stage", self.stage, STAGES)
+        require_choice("stage", self.stage, stage_names())
         require_positive("", self, "memory_gib")
         require(0 <= self.seed < 2**32, f"seed={self.seed} is out of range. Use 0 to 4294967295.")
         require(bool(self.workdir and self.results_dir), "workdir and results_dir must each name a folder.")
@@ -144,10 +127,14 @@ class Settings:
         return replace(self, backend=name, backend_options=asdict(backend_module(name).Options()))
 
     @property
-    def new_model(self) -> ModelConfig:
+    def new_model(self) -> AnyConfig:
         return self.asked_model or PRESETS["tiny"]
 
     @property
-    def asked_model(self) -> ModelConfig | None:
-        """With own.file set, this imports that file."""
-        return describe(self.own) if self.own.file else self.model
+    def asked_model(self) -> AnyConfig | None:
+        return resolved.config if (resolved := self.own_model) else self.model
+
+    @property
+    def own_model(self) -> Resolved | None:
+        """With own.file set, this imports that file. It is inspected once for as long as it stays the same."""
+        return resolve_own(self.own) if self.own.file else None

@@ -1,8 +1,13 @@
 """The model's switches and presets."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from tenfold.errors import require, require_choice, require_positive
+
+CHOICES = {"positions": ("learned", "rotary"), "norm": ("layernorm", "rmsnorm"), "mlp": ("gelu", "swiglu", "relu2")}
+# Every other key is a switch, which a backend must declare. `zero_init` shapes only the first weights.
+_NOT_SWITCHES = ("name", "layers", "width", "heads", "context", "vocab_size", "zero_init")
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,8 @@ class ModelConfig:
     def __post_init__(self) -> None:
         require_positive("model.", self, "layers", "width", "heads", "context", "vocab_size", "kv_heads", "mlp_width")
         require_positive("model.", self, "norm_eps", "rotary_base")
-        require_choice("model.positions", self.positions, ("learned", "rotary"))
-        require_choice("model.norm", self.norm, ("layernorm", "rmsnorm"))
-        require_choice("model.mlp", self.mlp, ("gelu", "swiglu", "relu2"))
+        for key, choices in CHOICES.items():
+            require_choice(f"model.{key}", getattr(self, key), choices)
         require(self.context >= 8, f"model.context={self.context} is too short. Set it to 8 or more.")
         require(self.width % self.heads == 0, f"model.heads={self.heads} must divide model.width={self.width}.")
         require(
@@ -76,12 +80,55 @@ class ModelConfig:
 
     def flops_per_token(self) -> int:
         """Forward and backward, at the full context."""
-        return 6 * self.matmul_parameters + 12 * self.layers * self.width * self.context
+        return _flops_per_token(self)
 
-    def differences(self, other: "ModelConfig") -> list[str]:
+    def differences(self, other: object) -> list[str]:
         """Each key that differs, as `model.key is THIS, not OTHER`."""
-        pairs = ((key.name, getattr(self, key.name), getattr(other, key.name)) for key in fields(self))
-        return [f"model.{name} is {ours}, not {theirs}" for name, ours, theirs in pairs if ours != theirs]
+        if not isinstance(other, ModelConfig):
+            return [f"model is {self.name}, not your own"]
+        return [f"model.{text}" for text in _differences(self, other)]
+
+    def switches(self) -> set[str]:
+        """Those that are off their defaults, as `qk_norm` or, for a choice, `mlp=swiglu`."""
+        changed = (key.name for key in fields(self) if getattr(self, key.name) != key.default)
+        return {f"{key}={getattr(self, key)}" if key in CHOICES else key for key in changed if key not in _NOT_SWITCHES}
+
+    # What follows is also what an `OpaqueConfig` answers, so that the stages need not ask which kind they hold.
+
+    has_kinks = False  # as ReLU has, where a rounding flips a derivative
+    unfused_at = ()  # the lines of a user's code that store attention's scores
+
+    @property
+    def sizes(self) -> "ModelConfig":
+        return self
+
+    def code_version(self) -> str:
+        """Of code beyond tenfold's own."""
+        return ""
+
+    def for_checking(self, most_layers: int | None = None) -> "ModelConfig":
+        """A model that computes the same each time, and may be cheaper."""
+        return replace(self, layers=min(self.layers, most_layers or self.layers))
+
+    def holding(self, tokens: int) -> "ModelConfig":
+        """With a vocabulary that has room for a tokenizer of this size."""
+        return self if tokens <= self.vocab_size else replace(self, vocab_size=round_up(tokens, 64))
+
+
+def all_switches() -> set[str]:
+    """Every one that a config can have."""
+    keys = {key.name: key.default for key in fields(ModelConfig) if key.name not in _NOT_SWITCHES}
+    choices = {f"{key}={value}" for key, values in CHOICES.items() for value in values if value != keys[key]}
+    return keys.keys() - CHOICES.keys() | choices
+
+
+def _flops_per_token(config: Any) -> int:
+    return 6 * config.matmul_parameters + 12 * config.layers * config.width * config.context
+
+
+def _differences(config: Any, other: Any) -> list[str]:
+    pairs = ((key.name, getattr(config, key.name)) for key in fields(config) if hasattr(other, key.name))
+    return [f"{name} is {ours}, not {getattr(other, name)}" for name, ours in pairs if ours != getattr(other, name)]
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -1,6 +1,8 @@
-"""The model's named operations. A backend may swap any of them for a kernel with the same signature."""
+"""The operations that the model names, in plain PyTorch. A backend supplies its own as a subclass of `Operations`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,10 @@ from torch import Tensor
 IGNORE = -100  # a target that takes no part in the loss
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+Layer = Callable[[Tensor], Tensor]
+Stream = (
+    Any  # the residual stream. Only operations touch it, so a backend may keep it as a sum that is still to be made
+)
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
@@ -20,7 +26,7 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor |
     return F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None, enable_gqa=grouped)
 
 
-def written_out_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+def unfused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
     """The same result the textbook way, which stores every score."""
     if (group := query.size(1) // key.size(1)) > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
@@ -64,3 +70,42 @@ def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """A sum, because only the caller knows how many targets the whole step has."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="sum")
+
+
+@dataclass(frozen=True, eq=False)
+class Operations:
+    """The larger ones are the units that a fast backend fuses, and are made of the smaller ones."""
+
+    attend: Attend = fused_attention
+    recomputes: bool = False  # each block, in the backward pass
+
+    def norm(self, x: Tensor, norm: Layer) -> Tensor:
+        return norm(x)
+
+    def linear(self, x: Tensor, layer: Layer) -> Tensor:
+        return layer(x)
+
+    def norm_linear(
+        self, stream: Stream, norm: Layer, layer: Layer, activation: Layer | None = None
+    ) -> tuple[Stream, Tensor]:
+        """The stream to go on with, and what the layer makes of its norm."""
+        made = self.linear(self.norm(stream, norm), layer)
+        return stream, made if activation is None else activation(made)
+
+    def add_linear(self, stream: Stream, x: Tensor, layer: Layer) -> Stream:
+        return stream + self.linear(x, layer)
+
+    def mix(self, qkv: Tensor, attention: Any, positions: Tensor, rotary: Any, cache: Any) -> Tensor:
+        return attention.mix(qkv, positions, rotary, cache, self.attend)
+
+    def block(self, block: Any, *inputs: Any) -> Stream:
+        return block.compute(*inputs, self)
+
+    def logits(self, stream: Stream, norm: Layer, head: Layer) -> Tensor:
+        return self.norm_linear(stream, norm, head)[1]
+
+    def summed_loss(self, stream: Stream, norm: Layer, head: Layer, targets: Tensor) -> Tensor:
+        return summed_cross_entropy(self.logits(stream, norm, head), targets)
+
+
+PLAIN = Operations()

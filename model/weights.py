@@ -1,5 +1,6 @@
 """Weights by parameter name: made from a seed, checked against a config, read from safetensors."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from tenfold.errors import UserError
 from tenfold.model.config import ModelConfig
-from tenfold.model.own.config import OwnConfig
-from tenfold.model.own.module import OwnModel
+from tenfold.model.operations import PLAIN, Operations
+from tenfold.model.own.config import AnyConfig, OpaqueConfig
+from tenfold.model.own.module import OpaqueModel
 from tenfold.model.own.weights import initial_own_weights
+from tenfold.model.parameters import Parameter, roles_in
 from tenfold.model.transformer import Transformer
 
 Weights = Mapping[str, Tensor]
@@ -25,10 +28,21 @@ def _skeleton(config: ModelConfig) -> Transformer:
         return Transformer(config)
 
 
-def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
-    if isinstance(config, OwnConfig):
-        return dict(config.facts.shapes)
-    return {name: parameter.shape for name, parameter in _skeleton(config).named_parameters()}
+def parameters_of(config: AnyConfig) -> Mapping[str, Parameter]:
+    """The one description of them, from which every backend and estimate works."""
+    return config.facts.parameters if isinstance(config, OpaqueConfig) else _our_parameters(config)
+
+
+@functools.lru_cache
+def _our_parameters(config: ModelConfig) -> Mapping[str, Parameter]:
+    model = _skeleton(config)
+    roles = roles_in(model, model.head)
+    return {name: Parameter(parameter.shape, roles[name]) for name, parameter in model.named_parameters()}
+
+
+def parameter_shapes(config: AnyConfig) -> dict[str, torch.Size]:
+    """Of those that train, which are the ones that are stored."""
+    return {name: parameter.shape for name, parameter in parameters_of(config).items() if parameter.is_trained}
 
 
 def split_name(name: str) -> tuple[str, ...]:
@@ -38,19 +52,19 @@ def split_name(name: str) -> tuple[str, ...]:
     return match.groups("")
 
 
-def parameter_count(config: ModelConfig) -> int:
+def parameter_count(config: AnyConfig) -> int:
     return sum(shape.numel() for shape in parameter_shapes(config).values())
 
 
-def initial_weights(config: ModelConfig, seed: int) -> dict[str, Tensor]:
+def initial_weights(config: AnyConfig, seed: int) -> dict[str, Tensor]:
     """GPT-2's scheme, drawn on the CPU so that every device starts from the same weights."""
-    if isinstance(config, OwnConfig):
+    if isinstance(config, OpaqueConfig):
         return initial_own_weights(config, seed)
     generator = torch.Generator().manual_seed(seed)
     weights = {}
-    for name, shape in parameter_shapes(config).items():
-        if len(shape) == 1:
-            weights[name] = torch.zeros(shape) if name.endswith(".bias") else torch.ones(shape)
+    for name, (shape, role, _) in parameters_of(config).items():
+        if role in ("bias", "norm"):
+            weights[name] = torch.zeros(shape) if role == "bias" else torch.ones(shape)
         else:
             adds_to_residual = name.endswith((".out.weight", ".down.weight"))
             deviation = 0.02 / (2 * config.layers) ** 0.5 if adds_to_residual else 0.02
@@ -61,7 +75,7 @@ def initial_weights(config: ModelConfig, seed: int) -> dict[str, Tensor]:
     return weights
 
 
-def check_weights(config: ModelConfig, weights: Weights) -> None:
+def check_weights(config: AnyConfig, weights: Weights) -> None:
     expected = parameter_shapes(config)
     problems = [f"{name} is missing" for name in expected if name not in weights]
     for name, tensor in weights.items():
@@ -77,15 +91,19 @@ def check_weights(config: ModelConfig, weights: Weights) -> None:
 
 
 def build_model(
-    config: ModelConfig, weights: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    config: AnyConfig,
+    weights: Weights,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    ops: Operations = PLAIN,
 ) -> Transformer:
-    """A model with its own copy of the weights."""
+    """A model with its own copy of the weights. An opaque one names no operations, and runs as it is written."""
     check_weights(config, weights)
-    if isinstance(config, OwnConfig):
-        return cast(Transformer, OwnModel(config, weights, device, dtype))
+    if isinstance(config, OpaqueConfig):
+        return cast(Transformer, OpaqueModel(config, weights, device, dtype))
     model = _skeleton(config)
     model.load_state_dict({name: tensor.to(device, dtype, copy=True) for name, tensor in weights.items()}, assign=True)
-    return model
+    return model.using(ops)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -12,13 +12,13 @@ from tenfold.backends.interface import TrainState
 from tenfold.console import say
 from tenfold.errors import UserError, require
 from tenfold.model.config import ModelConfig
-from tenfold.model.huggingface import read_config, read_weights
+from tenfold.model.huggingface import read_config
 from tenfold.model.huggingface.files import CONFIG, weight_files
-from tenfold.model.own.config import OwnConfig
-from tenfold.model.own.weights import matched_weights
+from tenfold.model.own.config import AnyConfig, OpaqueConfig
+from tenfold.model.resolving import Resolved, resolve_huggingface, resolve_opaque, stored_config
 from tenfold.model.weights import Weights, check_weights, read_tensors
 from tenfold.pipeline.qa.template import Template
-from tenfold.pipeline.tokenizer import FILE_NAME, Tokenizer
+from tenfold.pipeline.tokens.tokenizer import FILE_NAME, Tokenizer
 
 FORMAT_VERSION = 3
 STATE, MODEL, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
@@ -43,7 +43,7 @@ class Lineage:
     """What a run is a run of. It cannot change on resuming."""
 
     stage: str
-    model: ModelConfig
+    model: AnyConfig
     seed: int
     data: str  # a fingerprint
     data_name: str
@@ -95,12 +95,15 @@ class Checkpoint:
     optimizer: dict[str, Any] = field(default_factory=dict)
     tokenizer_fingerprint: str | None = None
     checksums: dict[str, str] = field(default_factory=dict)
+    imported: Resolved | None = field(default=None, kw_only=True, compare=False)  # for weights that are not ours
 
     @classmethod
     def open(cls, folder: Path, imported_context: int | None = None) -> "Checkpoint":
         """Ours, or a Hugging Face folder."""
         if not (folder / STATE).exists() and (folder / CONFIG).exists():
-            return cls(folder, _imported_lineage(folder, imported_context), Progress())
+            model, template = _imported_model(folder, imported_context)
+            lineage = Lineage("imported", model, 0, "", "", template=template)
+            return cls(folder, lineage, Progress(), imported=resolve_huggingface(model))
         require(
             not (folder / "export.json").exists(),
             f"{folder} is an export, not a checkpoint. Run its generate.py, or give the checkpoint that it came from.",
@@ -112,7 +115,7 @@ class Checkpoint:
         try:
             lineage = Lineage(
                 content["stage"],
-                (OwnConfig if "file" in content["model"] else ModelConfig)(**content["model"]),
+                stored_config(content["model"]),
                 content["seed"],
                 content["data"],
                 content["data_name"],
@@ -136,7 +139,7 @@ class Checkpoint:
             raise UserError(f"{folder / STATE} is damaged ({error!r}). {_fix(folder)}") from None
 
     @property
-    def model(self) -> ModelConfig:
+    def model(self) -> AnyConfig:
         return self.lineage.model
 
     @property
@@ -157,8 +160,8 @@ class Checkpoint:
         return tokenizer
 
     def weights(self) -> Weights:
-        if self.lineage.stage == "imported":
-            return read_weights(self.folder, self.model)
+        if self.imported:
+            return self.imported.read_weights(self.folder)
         weights = self._tensors(MODEL)
         check_weights(self.model, weights)
         return weights
@@ -181,7 +184,8 @@ class OwnWeights(Checkpoint):
     tokenizer_path: Path = Path()
 
     @classmethod
-    def of(cls, path: Path, model: OwnConfig, tokenizer: str | None) -> "OwnWeights":
+    def of(cls, path: Path, model: OpaqueConfig | Resolved, tokenizer: str | None) -> "OwnWeights":
+        resolved = model if isinstance(model, Resolved) else resolve_opaque(model)
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
         require(
@@ -195,8 +199,9 @@ class OwnWeights(Checkpoint):
         )
         return cls(
             path,
-            Lineage("imported", model, 0, "", ""),
+            Lineage("imported", resolved.config, 0, "", ""),
             Progress(),
+            imported=resolved,
             tokenizer_path=Path(tokenizer or beside).expanduser(),
         )
 
@@ -208,14 +213,8 @@ class OwnWeights(Checkpoint):
     def tokenizer_source(self) -> Path:
         return self.tokenizer_path
 
-    def weights(self) -> Weights:
-        assert isinstance(self.model, OwnConfig)
-        weights = matched_weights(self.model, read_tensors(self.folder), str(self.folder))
-        check_weights(self.model, weights)
-        return weights
 
-
-def _imported_lineage(folder: Path, context: int | None) -> Lineage:
+def _imported_model(folder: Path, context: int | None) -> tuple[ModelConfig, Template | None]:
     model, template = read_config(folder), None
     if context is None and model.positions == "rotary" and model.context > DEFAULT_IMPORTED_CONTEXT:
         context = DEFAULT_IMPORTED_CONTEXT
@@ -231,7 +230,7 @@ def _imported_lineage(folder: Path, context: int | None) -> Lineage:
             template = stored["template"] and Template(**stored["template"])
         except (KeyError, TypeError) as error:
             raise UserError(f"{folder / EXPORTED} is damaged ({error!r}). {fix}") from None
-    return Lineage("imported", replace(model, context=context or model.context), 0, "", "", template=template)
+    return replace(model, context=context or model.context), template
 
 
 def _fix(folder: Path) -> str:

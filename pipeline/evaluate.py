@@ -12,14 +12,14 @@ from tenfold.model.config import round_up
 from tenfold.pipeline import sample
 from tenfold.pipeline.checkpoint import Checkpoint
 from tenfold.pipeline.data import DataConfig
-from tenfold.pipeline.held_tokens import held_tokens
 from tenfold.pipeline.prepare import _DiskError, find_tokens
 from tenfold.pipeline.pretrain import DEFAULT_SEQUENCES, validation_windows
 from tenfold.pipeline.qa.examples import split_held_out
 from tenfold.pipeline.qa.reading import find_examples, held_examples_path
 from tenfold.pipeline.qa.tokenizing import encode_example
 from tenfold.pipeline.sft import SftConfig
-from tenfold.pipeline.shards import TokenSet
+from tenfold.pipeline.tokens.current import current_dataset
+from tenfold.pipeline.tokens.shards import TokenSet
 from tenfold.pipeline.training.batches import Row, Rows, micro_batches
 
 _BATCH_TOKENS = 1024  # a batch's logits are held whole
@@ -69,7 +69,7 @@ def _held_out_answers(checkpoint: Checkpoint, data: DataConfig, sft: SftConfig, 
 def _tokens(checkpoint: Checkpoint, data: DataConfig, workdir: Path, stack: ExitStack) -> TokenSet:
     if not data.corpus:
         with suppress(UserError):  # tokens that cannot be opened are no more use than none
-            held = held_tokens(workdir)
+            held = current_dataset(workdir)
             fits = held and held.tokenizer.fingerprint == checkpoint.tokenizer().fingerprint
             if held and fits and held.manifest.tokens("validation") > 1:
                 return held

@@ -8,7 +8,7 @@ from tenfold.errors import UserError
 from tenfold.model.huggingface import read_config
 from tenfold.model.huggingface.files import CONFIG, INDEX, WEIGHTS
 from tenfold.pipeline.checkpoint import EXPORTED
-from tenfold.pipeline.tokenizer import FILE_NAME
+from tenfold.pipeline.tokens.tokenizer import FILE_NAME
 
 
 def is_hub_name(asked: str) -> bool:

@@ -11,8 +11,8 @@ from typing import TextIO
 
 import torch
 
+from tenfold.backends.decoding.sampling import Sampling
 from tenfold.backends.interface import Backend, Decoder
-from tenfold.backends.sampling import Sampling
 from tenfold.console import say
 from tenfold.errors import UserError, require, require_positive
 from tenfold.pipeline.checkpoint import Checkpoint

@@ -23,10 +23,10 @@ from tenfold.pipeline.corpus.identity import _corpus_key, _known_contents
 from tenfold.pipeline.corpus.reader import CorpusReader, Position
 from tenfold.pipeline.corpus.workers import clean_chunk, map_chunks, tokenize_chunk
 from tenfold.pipeline.data import DataConfig
-from tenfold.pipeline.held_tokens import held_tokens, hold, is_token_folder, tokens_root
 from tenfold.pipeline.interrupts import StoppedError, deferred_signals
-from tenfold.pipeline.shards import MANIFEST, SPLITS, Manifest, ShardWriter, TokenSet, dtype_for
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.tokens.current import current_dataset, hold, is_token_folder, tokens_root
+from tenfold.pipeline.tokens.shards import MANIFEST, SPLITS, Manifest, ShardWriter, TokenSet, dtype_for
+from tenfold.pipeline.tokens.tokenizer import Tokenizer
 
 _SEEN = "seen.sqlite"
 
@@ -58,7 +58,7 @@ def find_tokens(data: DataConfig, workdir: Path) -> TokenSet:
         corpus = Path(data.corpus).expanduser()
         key = _corpus_key(_corpus_files(corpus, workdir), _known_corpora(workdir))
         with suppress(UserError):  # whatever is wrong with the held tokens, these may be others
-            if (held := held_tokens(workdir)) and not _conflicts(data, held):
+            if (held := current_dataset(workdir)) and not _conflicts(data, held):
                 used = held.manifest.settings
                 if used.get("files") == key:
                     return held
@@ -78,7 +78,7 @@ def _known_corpora(workdir: Path) -> Path:
 def _prepare(data: DataConfig, workdir: Path) -> PrepareResult:
     started = time.perf_counter()
     corpus = Path(data.corpus).expanduser() if data.corpus else sample.CORPUS
-    ready = held_tokens(workdir) if not data.corpus else TokenSet.open(corpus) if is_token_folder(corpus) else None
+    ready = current_dataset(workdir) if not data.corpus else TokenSet.open(corpus) if is_token_folder(corpus) else None
     if ready and not (conflicts := _conflicts(data, ready)):
         return PrepareResult(ready, 0, 0.0)
     if ready and (data.corpus or ready.manifest.source != sample.LABEL):

@@ -1,19 +1,17 @@
 """The pretrain stage: next-token training on prepared shards."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from tenfold.backends.interface import Shape
-from tenfold.backends.update import OptimizerConfig
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.console import say
 from tenfold.errors import require
-from tenfold.model.config import ModelConfig, round_up
-from tenfold.model.own.config import OwnConfig
+from tenfold.model.config import round_up
+from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import initial_weights
 from tenfold.pipeline import sample
 from tenfold.pipeline.checkpoint import Checkpoint, Lineage
-from tenfold.pipeline.shards import TokenSet, TokenStream
+from tenfold.pipeline.tokens.shards import TokenSet, TokenStream
 from tenfold.pipeline.training.batches import ALL_ROWS, Row, Rows, shuffled
 from tenfold.pipeline.training.config import TrainConfig
 from tenfold.pipeline.training.loop import Job
@@ -21,7 +19,7 @@ from tenfold.pipeline.workdir import RunFolder
 
 DEFAULT_SEQUENCES = 16
 _SAMPLE_EPOCHS = 40  # one epoch of the bundled sample is two steps
-_RATE_BY_WIDTH = {"adamw": 0.4, "muon": 2.0}
+_LR_BY_WIDTH = {"adamw": 0.4, "muon": 2.0}
 
 
 class TextWindows:
@@ -72,20 +70,13 @@ def validation_windows(stream: TokenStream, context: int, most: int) -> Rows:
     return Rows([Row(stream.read(start, context + 1)) for start in starts], context)
 
 
-def fit_vocabulary(model: ModelConfig, tokens: TokenSet) -> ModelConfig:
-    if tokens.tokenizer.size <= model.vocab_size:
-        return model
-    require(
-        not isinstance(model, OwnConfig),
-        f"Your model has {model.vocab_size:,} logits, and the tokenizer {tokens.tokenizer.size:,} tokens. "
-        "Set data.tokenizer to your own, or change data.vocab_size or own.arguments.",
-    )
-    return replace(model, vocab_size=round_up(tokens.tokenizer.size, 64))
+def fit_vocabulary(model: AnyConfig, tokens: TokenSet) -> AnyConfig:
+    return model.holding(tokens.tokenizer.size)
 
 
 def pretraining_job(
     run: RunFolder,
-    start: ModelConfig | Checkpoint,
+    start: AnyConfig | Checkpoint,
     tokens: TokenSet,
     train: TrainConfig,
     optimizer: OptimizerConfig,
@@ -122,5 +113,5 @@ def pretraining_job(
         train,
         optimizer,
         default_epochs=_SAMPLE_EPOCHS if tokens.manifest.source == sample.LABEL else 1,
-        default_lr=_RATE_BY_WIDTH[optimizer.matrices] / model.width,
+        default_lr=_LR_BY_WIDTH[optimizer.matrices] / model.width,
     )

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tenfold import storage
+from tenfold.backends.decoding.sampling import Sampling
 from tenfold.backends.interface import Backend
-from tenfold.backends.sampling import Sampling
-from tenfold.backends.update import OptimizerConfig
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.console import progress_bar, say
 from tenfold.errors import require, require_positive
 from tenfold.pipeline import sample
@@ -18,7 +18,7 @@ from tenfold.pipeline.qa.examples import Example, ExampleSet, split_held_out
 from tenfold.pipeline.qa.scoring import exact_match, f1
 from tenfold.pipeline.qa.template import Template
 from tenfold.pipeline.qa.tokenizing import encode_example
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.tokens.tokenizer import Tokenizer
 from tenfold.pipeline.training.batches import Row
 from tenfold.pipeline.training.config import TrainConfig
 from tenfold.pipeline.training.loop import Job

@@ -8,12 +8,10 @@ from pathlib import Path
 from tenfold import storage
 from tenfold.console import say
 from tenfold.errors import UserError, require
-from tenfold.model.config import ModelConfig
-from tenfold.model.own.config import OwnConfig
-from tenfold.model.own.source import named_file
+from tenfold.model.own.config import AnyConfig
 from tenfold.pipeline import hub
 from tenfold.pipeline.checkpoint import MODEL, Checkpoint, Lineage
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.tokens.tokenizer import Tokenizer
 
 DEFAULT_RUN = "default"
 _STEP_FOLDER = re.compile(r"step-(\d+)")
@@ -128,10 +126,9 @@ def _newest(runs: Sequence[RunFolder]) -> Checkpoint | None:
     return latest
 
 
-def announce(checkpoint: Checkpoint, asked_model: ModelConfig | None, tokenizer: str | None) -> None:
+def announce(checkpoint: Checkpoint, asked_model: AnyConfig | None, tokenizer: str | None) -> None:
     """Say which checkpoint was taken, once the keys that were set beside it are known to agree with it."""
-    if isinstance(checkpoint.model, OwnConfig):
-        named_file(checkpoint.model.file)
+    checkpoint.model.code_version()  # refuses a model whose code the user has not named
     if asked_model is not None:
         grown = replace(asked_model, vocab_size=max(asked_model.vocab_size, checkpoint.model.vocab_size))
         differences = checkpoint.model.differences(grown)

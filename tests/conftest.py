@@ -25,11 +25,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a busy core wou
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests must not evict the user's exported graphs. Downloaded models stay where they are."""
+    """Tests must not evict the user's exported graphs. Downloaded models stay, and the workers share MAX's builds."""
+    cache, base = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
+    builds = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "max-builds"
+    for folder in (builds, cache / "tenfold"):
+        folder.mkdir(exist_ok=True)
+    (cache / "tenfold/max").symlink_to(builds)
     with pytest.MonkeyPatch.context() as patch:
         home = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(home / "huggingface")))
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(cache))
         yield
 
 

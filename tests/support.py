@@ -19,7 +19,16 @@ RUN = [sys.executable, str(ROOT / "run.py")]
 
 GPT2_STYLE = ModelConfig("gpt2-style", layers=2, width=32, heads=4, context=24, vocab_size=101)
 LLAMA_STYLE = replace(
-    GPT2_STYLE, name="llama-style", positions="rotary", norm="rmsnorm", mlp="swiglu", kv_heads=2, bias=False
+    GPT2_STYLE,
+    name="llama-style",
+    positions="rotary",
+    norm="rmsnorm",
+    mlp="swiglu",
+    kv_heads=2,
+    bias=False,
+    mlp_width=48,
+    rotary_base=500.0,
+    norm_eps=1e-3,
 )
 OTHER_STYLE = replace(LLAMA_STYLE, name="other", mlp="relu2", qk_norm=True, tied_embeddings=True, kv_heads=1)
 STYLES = [pytest.param(config, id=config.name) for config in (GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE)]

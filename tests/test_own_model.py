@@ -4,6 +4,8 @@ import json
 import runpy
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -11,13 +13,17 @@ from safetensors.torch import save_model
 
 from support import ROOT, RUN, needs_max, needs_triton, tensor_bytes
 from tenfold.backends import create_backend
-from tenfold.backends.device import open_device
+from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
-from tenfold.backends.own import adapted
+from tenfold.backends.matching import adapted
+from tenfold.backends.optim.plan import plan_updates
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.experiments.gate import run_gate
-from tenfold.model.own.config import OwnSettings, describe
-from tenfold.model.weights import initial_weights
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import OwnSettings
+from tenfold.model.resolving import resolve_own, stored_config
+from tenfold.model.weights import initial_weights, parameters_of
+from tenfold.pipeline.tokens.tokenizer import Tokenizer
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 EXAMPLE, MODELS = ROOT / "docs/examples/own_model.py", ROOT / "tests/own_models.py"
@@ -34,8 +40,8 @@ FORMS = [
 
 def model(name, arguments=None):
     if name == "HomeGPT":
-        return describe(OwnSettings(str(EXAMPLE), name, "width=32, max_len=48"))
-    return describe(OwnSettings(str(MODELS), name, arguments))
+        return resolve_own(OwnSettings(str(EXAMPLE), name, "width=32, max_len=48")).config
+    return resolve_own(OwnSettings(str(MODELS), name, arguments)).config
 
 
 def failures(config, name="eager", precision="auto", fuse=False, works=("train", "decode"), **options):
@@ -81,8 +87,8 @@ def test_onnx_passes_the_gate(form, precision):
 def test_max_has_a_rule_for_every_operation(form):
     from max.graph import DeviceRef
 
-    from tenfold.backends.max.lowering import lower
-    from tenfold.backends.max.programs import programs_for
+    from tenfold.backends.max.compiler.lowering import lower
+    from tenfold.backends.max.traces.programs import programs_for
 
     programs = programs_for(model(form), "train", "fp32", False)
     assert lower(programs, DeviceRef.CPU()).top_level_graph_names()[:2] == ["logits", "step"]
@@ -111,7 +117,7 @@ def test_the_bar_for_relu_still_refuses_a_wrong_slope_in_eager_itself(monkeypatc
     assert config.facts.has_kinks and not model("HomeGPT").facts.has_kinks
 
     def halved(x, inplace=False):
-        """Right forward, and with half its slope."""
+        """Right forward, and with half its derivative."""
         return relu(x) if x.dtype == torch.float64 else (relu(x) + relu(x).detach()) / 2
 
     monkeypatch.setattr(
@@ -129,7 +135,7 @@ def test_a_model_that_sees_the_future_fails_the_gate():
 @pytest.mark.parametrize(
     ("form", "precision", "layers"), [("HomeGPT", "bf16", 2), ("Multihead", "fp32", 1), ("Heads", "fp32", 2)]
 )
-def test_written_out_attention_is_found_and_swapped(form, precision, layers):
+def test_unfused_attention_is_found_and_swapped(form, precision, layers):
     config = model(form)
     backend = adapted(create_backend("eager", open_device("cpu")), config, True)
     assert len(config.facts.written_out) == 1 and f"{layers} attention layers swapped" in backend.provider(
@@ -173,7 +179,7 @@ def test_their_weights_write_what_their_module_does(cli, theirs):
 def test_their_weights_go_through_every_stage_to_a_standalone_export(cli, theirs, tmp_path):
     short = ["train.steps=4", "sft.scored_examples=2", "sft.max_answer_tokens=2"]
     first = cli("stage=pretrain", *HOME, *short, "checkpoint=my model.safetensor")
-    assert "written out at own_model.py:23" in first.err and first.record.gate == "pass"
+    assert "unfused at own_model.py:23" in first.err and first.record.gate == "pass"
     assert cli("stage=profile", *HOME).record.raw["parts"]["GEMM"] > 0
     (tmp_path / "qa.csv").write_text("question,answer\n" + "".join(f"cat {n}?,mat\n" for n in range(20)))
     cli("stage=sft", *HOME, *short, "data.qa=qa.csv")
@@ -253,3 +259,21 @@ def test_an_experiment_takes_their_model_in_place_of_its_own():
 
     cells = make_plan(parse_arguments(["experiment=ladder", *HOME])).cells
     assert {cell.new_model for cell in cells} == {model("HomeGPT")}
+
+
+def test_its_parameters_get_their_roles_from_their_modules():
+    parameters = parameters_of(model("HomeGPT"))
+    roles = Counter(parameter.role for parameter in parameters.values())
+    assert (roles["embedding"], roles["matrix"]) == (
+        1,
+        sum(len(p.shape) == 2 for n, p in parameters.items() if n.startswith(model("HomeGPT").facts.blocks)),
+    )
+    plan = plan_updates(model("HomeGPT"), OptimizerConfig(matrices="muon"))
+    assert sum(map(len, plan.muon_stacks)) == roles["matrix"] > 0
+
+
+def test_its_config_has_none_of_our_switches_even_from_an_older_checkpoint():
+    stored = json.loads((ROOT / "tests/stored/own-model/step-0000003/state.json").read_text())["model"]
+    config = stored_config(stored)
+    assert stored["dropout"] is True and not isinstance(config, ModelConfig)
+    assert not {"dropout", "qk_norm"} & asdict(config).keys() and stored_config(asdict(config)) == config

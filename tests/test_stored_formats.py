@@ -7,8 +7,8 @@ import pytest
 
 from support import ROOT
 from tenfold.experiments.records import load_records
-from tenfold.pipeline.held_tokens import held_tokens
 from tenfold.pipeline.qa.examples import ExampleSet
+from tenfold.pipeline.tokens.current import current_dataset
 
 VERSIONS = sorted(path.name for path in (ROOT / "tests/stored").glob("v*"))
 MODEL = ["model.layers=1", "model.width=8", "model.heads=2", "model.context=64", "model.vocab_size=260"]
@@ -21,7 +21,7 @@ def stored(request, tmp_path):
 
 
 def test_tokens_examples_and_records_open_whole(stored):
-    tokens = held_tokens(stored / "workdir")
+    tokens = current_dataset(stored / "workdir")
     assert (len(tokens.stream("train")), len(tokens.stream("validation"))) == (2577, 423)
     assert "Velmora" in tokens.tokenizer.decode(tokens.stream("train").read(0, 200).tolist())
     examples = ExampleSet.load(stored / "workdir/qa/examples.json").examples
@@ -74,7 +74,7 @@ def test_a_run_that_was_rolled_back_resumes_where_its_data_stood(stored, cli):
 
 
 def test_stored_checksums_are_used_as_they_are(stored, monkeypatch):
-    tokens = held_tokens(stored / "workdir")
+    tokens = current_dataset(stored / "workdir")
     shutil.copy(ROOT / "tests/stored/train-00000.crc.json", tokens.folder)
-    monkeypatch.setattr("tenfold.pipeline.shards._block_checksums", pytest.fail)
+    monkeypatch.setattr("tenfold.pipeline.tokens.shards._block_checksums", pytest.fail)
     assert len(tokens.stream("train").read(0, 2577)) == 2577

@@ -4,17 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from tenfold import storage
-from tenfold.backends.benchmarks import Case, CausalAttention, Contender, Product
+from tenfold.backends.benchmarks import Case, CausalAttention, Contender, Matmul
 from tenfold.backends.max.targets import WIDEST_GPU_HEAD
 from tenfold.errors import UserError, require
-
-if TYPE_CHECKING:
-    from tenfold.backends.max.runtime import Runtime
 
 USERS, VENDORS = "Mojo, yours", "MAX, vendor's BLAS"
 _MAX_SOURCE_BYTES = 1_000_000
@@ -22,7 +19,7 @@ _MAX_SOURCE_BYTES = 1_000_000
 
 @dataclass(frozen=True)
 class Entry:
-    case: Product | CausalAttention
+    case: Matmul | CausalAttention
     kernel: str
 
     @property
@@ -34,8 +31,8 @@ def builtin_entries(cases: Sequence[Case], on_gpu: bool, sixteen_bit: bool, maxs
     """`maxs` and `ours` say whose kernels run on this device in this precision."""
     entries = []
     for case in cases:
-        if isinstance(case, Product):
-            offered = {"MAX": maxs, "Mojo, tiled": ours, "Mojo, matrix units": ours and on_gpu and sixteen_bit}
+        if isinstance(case, Matmul):
+            offered = {"MAX": maxs, "Mojo, tiled": ours, "Mojo, tensor cores": ours and on_gpu and sixteen_bit}
             offered[VENDORS] = maxs and ours and on_gpu
         elif isinstance(case, CausalAttention):
             offered = {
@@ -50,7 +47,7 @@ def builtin_entries(cases: Sequence[Case], on_gpu: bool, sixteen_bit: bool, maxs
 
 
 def users_entries(cases: Sequence[Case]) -> list[Entry]:
-    return [Entry(case, USERS) for case in cases if isinstance(case, Product) and not any(case.transposed)]
+    return [Entry(case, USERS) for case in cases if isinstance(case, Matmul) and not any(case.transposed)]
 
 
 def read_users_gemm(name: str) -> str:
@@ -63,7 +60,7 @@ def read_users_gemm(name: str) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save the .mojo source file as UTF-8.") from None
 
 
-def contender(entry: Entry, run: "Runtime") -> Contender:
+def contender(entry: Entry, run: Any) -> Contender:
     def bind(inputs: Sequence[Tensor]) -> Callable[[], Sequence[Any]]:
         return partial(run, entry.graph, *run.share(inputs))
 

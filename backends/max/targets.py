@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from tenfold import storage
-from tenfold.backends.device import Device
+from tenfold.backends.hardware.device import Device
 from tenfold.errors import UnsupportedError
 
 WIDEST_GPU_HEAD = 128
@@ -31,8 +31,8 @@ def runs_mojo_kernels(target: str) -> bool:
 
 
 def runs_mojo_attention(target: str, precision: str, head_dim: int) -> bool:
-    on_matrix_units = precision in ("bf16", "fp16") and head_dim <= WIDEST_GPU_HEAD
-    return runs_mojo_kernels(target) and (target.startswith("cpu") or on_matrix_units)
+    on_tensor_cores = precision in ("bf16", "fp16") and head_dim <= WIDEST_GPU_HEAD
+    return runs_mojo_kernels(target) and (target.startswith("cpu") or on_tensor_cores)
 
 
 def require_mojo_kernels(target: str) -> None:

@@ -4,10 +4,13 @@ import importlib.util
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tenfold.backends.device import Device
+from tenfold.backends.hardware.device import Device
+from tenfold.backends.hardware.precision import choose_precision
 from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
+from tenfold.backends.registry import FIRST_SWITCHES, BackendInfo, Obstacles
 from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
-from tenfold.model.config import ModelConfig
+from tenfold.model.config import ModelConfig as ModelConfig
+from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import Weights
 
 if TYPE_CHECKING:
@@ -35,6 +38,24 @@ def require_installed() -> None:
         raise UnavailableError(f"ONNX needs packages that are not installed. Run: pip install {' '.join(missing)}")
 
 
+def _rejected_nodes(config: AnyConfig) -> Obstacles:
+    require_installed()
+    from tenfold.backends.onnx.obstacles import rejected_nodes
+
+    return rejected_nodes(config)
+
+
+BACKEND = BackendInfo(
+    "onnx",
+    rank=5,
+    works=("evaluate", "decode"),
+    precisions=("fp32", "fp16"),
+    switches=FIRST_SWITCHES,
+    for_opaque=lambda backend, fuse: backend,  # its exporter traces any model
+    obstacles=("Nodes that MIGraphX rejects", _rejected_nodes),
+)
+
+
 class OnnxBackend:
     """It can be made without ONNX installed, so that `check` gives the reason that matters for the work at hand."""
 
@@ -55,7 +76,7 @@ class OnnxBackend:
             self.problem = str(error)
         if precision == "auto":
             precision = "fp32" if self.chosen == "cpu" or options.int8 else "fp16"
-        self.precision = device.choose_precision(precision)
+        self.precision = choose_precision(device, precision)
         self.weight_format = "int8" if options.int8 else self.precision
 
     def check(self, work: Work) -> None:
@@ -64,27 +85,27 @@ class OnnxBackend:
         if self.problem:
             raise UnavailableError(self.problem)
 
-    def provider(self, config: ModelConfig, work: Work) -> str:
+    def provider(self, config: AnyConfig, work: Work) -> str:
         from tenfold.backends.onnx.engine import PROVIDERS
 
         shapes = "static" if self.options.static_shapes or self.chosen != "cpu" else "dynamic"
         return f"ONNX Runtime, {PROVIDERS[self.chosen][0]}, {self.weight_format} weights, {shapes} shapes"
 
-    def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
+    def activation_bytes(self, config: AnyConfig, checkpointing: bool) -> int:
         raise UnsupportedError(_CANNOT_TRAIN)
 
-    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
+    def trainer(self, config: AnyConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
         raise UnsupportedError(_CANNOT_TRAIN)
 
-    def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
+    def evaluator(self, config: AnyConfig, weights: Weights) -> Evaluator:
         return self._runner(config, weights, batch=1)
 
-    def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
+    def decoder(self, config: AnyConfig, weights: Weights, batch: int = 1) -> Decoder:
         runner = self._runner(config, weights, batch)
         runner.warm_up()
         return runner
 
-    def _runner(self, config: ModelConfig, weights: Weights, batch: int) -> "GraphRunner":
+    def _runner(self, config: AnyConfig, weights: Weights, batch: int) -> "GraphRunner":
         self.check("decode")
         from tenfold.backends.onnx.runner import GraphRunner
         from tenfold.backends.onnx.store import stored_graph

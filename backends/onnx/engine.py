@@ -3,6 +3,7 @@
 Every export gets a copy of this file, so it may import only numpy and onnxruntime.
 """
 
+import copy
 import json
 import os
 import zlib
@@ -113,12 +114,20 @@ class Engine:
         self.chunk = self.context if self.recomputes else self.chunk
         # Before the cache, so that a provider that cannot start is reported as that.
         self.prepare(self.context if self.recomputes else 1, 1)
-        # A padded chunk may run past the context.
-        shape = (self.context + self.chunk, *self.slot)
-        self._cache = {
+        self._cache = self._empty_cache()
+
+    def _empty_cache(self) -> dict[str, Any]:
+        shape = (self.context + self.chunk, *self.slot)  # a padded chunk may run past the context
+        return {
             name: ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32), *self.device)
             for name in cache_names(0 if self.recomputes else self.facts["layers"])
         }
+
+    def sibling(self) -> "Engine":
+        """Another batch on the same sessions."""
+        other = copy.copy(self)
+        other.length, other._tokens, other._cache = 0, np.zeros_like(self._tokens), self._empty_cache()
+        return other
 
     def reset(self) -> None:
         self.length = 0

@@ -20,19 +20,19 @@ from torch import Tensor, nn
 from tenfold import storage
 from tenfold.backends.onnx.engine import DATA_FILE, FACTS_FILE, FORMAT_VERSION, GRAPH_FILE, cache_names
 from tenfold.backends.onnx.linears import store_weights_as
-from tenfold.backends.onnx.own_graph import export_own
+from tenfold.backends.onnx.opaque_graph import export_opaque
+from tenfold.backends.registry import backend_info
 from tenfold.model.config import ModelConfig
-from tenfold.model.own.config import OwnConfig
-from tenfold.model.own.source import fingerprint
-from tenfold.model.transformer import Attention, Transformer
+from tenfold.model.operations import Operations
+from tenfold.model.own.config import AnyConfig, OpaqueConfig
+from tenfold.model.transformer import Transformer
 from tenfold.model.weights import Weights, build_model
 
 OPSET = 18  # the newest whose operations MIGraphX 2.14 takes without exception
-_SOURCES = (Path(__file__).parent, Path(__file__).parents[2] / "model")
 
 
 class _CachedAttention:
-    """Stands in for every layer's `attend`, in turn: a softmax over the cache and the new tokens, never joined."""
+    """The `attend` of every layer in turn: a softmax over the cache and the new tokens, never joined."""
 
     def start(self, cache: list[Tensor], past_mask: Tensor, mask: Tensor) -> None:
         self.cache, self.past_mask, self.mask = iter(cache), past_mask, mask
@@ -59,10 +59,8 @@ class _Step(nn.Module):
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()
-        self.model, self.attention = model, _CachedAttention()
-        for module in model.modules():
-            if isinstance(module, Attention):
-                module.attend = self.attention
+        self.attention = _CachedAttention()
+        self.model = model.using(Operations(self.attention))
 
     def forward(
         self, tokens: Tensor, positions: Tensor, mask: Tensor, past_mask: Tensor, wanted: Tensor, cache: list[Tensor]
@@ -72,30 +70,28 @@ class _Step(nn.Module):
         return self.model.logits(hidden.index_select(1, wanted)), *self.attention.written
 
 
-def graph_fingerprint(config: ModelConfig, weights: Weights, weight_format: str) -> str:
+def graph_fingerprint(config: AnyConfig, weights: Weights, weight_format: str) -> str:
     """Changes with the weights, and with the code that lowers them."""
-    digest = hashlib.sha256(storage.digest([asdict(config), weight_format]).encode())
-    for path in (path for folder in _SOURCES for path in sorted(folder.glob("*.py"))):
-        digest.update(path.read_bytes())
-    if isinstance(config, OwnConfig):
-        digest.update(fingerprint(config.recipe.path).encode())
+    code = storage.code_digest("backends/onnx", "model"), config.code_version()
+    digest = hashlib.sha256(storage.digest([asdict(config), weight_format, code]).encode())
     for name in sorted(weights):
         digest.update(weights[name].detach().contiguous().numpy().data)
     return digest.hexdigest()[:24]
 
 
-def exported_program(config: ModelConfig, weights: Weights, weight_format: str) -> tuple[Any, dict[str, Any]]:
+def exported_program(config: AnyConfig, weights: Weights, weight_format: str) -> tuple[Any, dict[str, Any]]:
     """With what the engine must know of it, beyond the config."""
     model = build_model(config, weights)
     with _quiet():
-        if isinstance(config, OwnConfig):
-            program, fixed = export_own(model, weight_format, OPSET)
+        if isinstance(config, OpaqueConfig):
+            program, fixed = export_opaque(model, weight_format, OPSET)
             return program, {"cache": False, "fixed_length": fixed}
+        backend_info("onnx").require_switches(config)
         store_weights_as(model, weight_format)
         return _export(_Step(model).eval(), config), {}
 
 
-def write_graph(config: ModelConfig, weights: Weights, weight_format: str, folder: Path) -> None:
+def write_graph(config: AnyConfig, weights: Weights, weight_format: str, folder: Path) -> None:
     """The weights always go into a file of their own, because a graph's file cannot pass 2 GB."""
     program, further_facts = exported_program(config, weights, weight_format)
     graph = program.model.graph
@@ -105,8 +101,8 @@ def write_graph(config: ModelConfig, weights: Weights, weight_format: str, folde
     facts = {
         "weights": weight_format,
         "layers": config.layers,
-        "kv_heads": config.key_heads,
-        "head_dim": config.head_dim,
+        "kv_heads": config.sizes.key_heads,
+        "head_dim": config.sizes.head_dim,
         "context": config.context,
         "vocab_size": config.vocab_size,
         "fingerprint": graph_fingerprint(config, weights, weight_format),

@@ -1,6 +1,6 @@
 """The model's linear layers with their matrices stored as (in, out) in fp32, fp16 or int8.
 
-Only the product itself runs in the narrow type. Norms, masks, softmax and the residual stream stay in fp32, where they
+Only the matmul itself runs in the narrow type. Norms, masks, softmax and the residual stream stay in fp32, where they
 cannot overflow.
 """
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tenfold.backends.device import Device, open_device
+from tenfold.backends.hardware.device import Device, open_device
 from tenfold.backends.onnx.engine import PROVIDERS, ProviderError, choose_provider
 from tenfold.errors import UnavailableError, require
 

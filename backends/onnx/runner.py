@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tenfold.backends.device import is_out_of_memory
+from tenfold.backends.decoding.positions import checked_lengths
+from tenfold.backends.hardware.device import is_out_of_memory
 from tenfold.backends.interface import Batch, count_targets
 from tenfold.backends.onnx.engine import Engine, EngineError, ProviderError
 from tenfold.errors import UnavailableError, UserError
@@ -34,32 +37,42 @@ class GraphRunner:
         static: bool = False,
         compiled_dir: Path | None = None,
     ) -> None:
+        options: Any = {"device_id": device_id, "static": static, "compiled_dir": compiled_dir}
+        self.open = partial(Engine, folder, provider, threads=torch.get_num_threads(), **options)
         with _explained():
-            self.engine = Engine(
-                folder,
-                provider,
-                batch=batch,
-                device_id=device_id,
-                threads=torch.get_num_threads(),
-                static=static,
-                compiled_dir=compiled_dir,
-            )
+            self.engine = self.open(batch=batch)
+        self.single: list[Engine] = []  # the graph has one position for its batch, so unequal rows get an engine each
+        self.is_ragged = False
 
-    def _append(self, tokens: Tensor, every: bool = False) -> Tensor:
+    def _append(self, tokens: Tensor, every: bool = False, engine: Engine | None = None) -> Tensor:
         with _explained():
-            return torch.from_numpy(self.engine.append(tokens.cpu().numpy(), every))
+            return torch.from_numpy((engine or self.engine).append(tokens.cpu().numpy(), every))
+
+    def _append_each(self, rows: Sequence[Tensor]) -> Tensor:
+        return torch.cat(
+            [self._append(row[None], engine=own)[:, 0] for row, own in zip(rows, self.single, strict=True)]
+        )
 
     def warm_up(self) -> None:
         """Compile prefill's shape now, so that it is not counted as the first token's time."""
         with _explained():
             self.engine.prepare(self.engine.chunk, 1)
 
-    def prefill(self, tokens: Tensor) -> Tensor:
-        self.engine.reset()
-        return self._append(tokens)[:, 0]
+    def prefill(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        ends = checked_lengths(tokens, lengths)
+        self.is_ragged = len(set(ends)) > 1
+        if self.is_ragged and not self.single:
+            with _explained():
+                first = self.open(batch=1)
+            self.single = [first, *(first.sibling() for _ in ends[1:])]
+        for engine in (self.engine, *self.single):
+            engine.reset()
+        if self.is_ragged:
+            return self._append_each([row[:end] for row, end in zip(tokens, ends, strict=True)])
+        return self._append(tokens[:, : ends[0]])[:, 0]
 
     def decode(self, tokens: Tensor) -> Tensor:
-        return self._append(tokens[:, None])[:, 0]
+        return self._append_each(list(tokens[:, None])) if self.is_ragged else self._append(tokens[:, None])[:, 0]
 
     def logits(self, inputs: Tensor) -> Tensor:
         rows = []

@@ -8,14 +8,14 @@ from tenfold import storage
 from tenfold.backends.onnx.engine import EngineError, read_facts
 from tenfold.backends.onnx.graph import graph_fingerprint, write_graph
 from tenfold.console import say
-from tenfold.model.config import ModelConfig
+from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import Weights
 
 KEPT = 6  # each is as large as its weights: three formats of a checkpoint, and the gate's for each
 
 
 @contextmanager
-def stored_graph(config: ModelConfig, weights: Weights, weight_format: str) -> Iterator[Path]:
+def stored_graph(config: AnyConfig, weights: Weights, weight_format: str) -> Iterator[Path]:
     """The graph's folder, exported now if need be. No other process prunes it until the block ends."""
     root = storage.cache_folder() / "onnx"
     folder = root / graph_fingerprint(config, weights, weight_format)

@@ -6,14 +6,21 @@ from typing import Any
 import torch
 
 from tenfold.backends.eager import EagerBackend
+from tenfold.backends.hardware.ranks import Ranks
 from tenfold.backends.interface import Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
-from tenfold.backends.own import OwnBackend
-from tenfold.backends.ranks import Ranks
+from tenfold.backends.opaque import OpaqueBackend
+from tenfold.backends.registry import all_backends, backend_info
 from tenfold.errors import UnsupportedError
-from tenfold.model.config import ModelConfig
+from tenfold.model.config import ModelConfig as ModelConfig
+from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import Weights
 
 _ENGINES = {"ddp": "DDP", "fsdp": "FSDP2"}
+
+
+def advised_for_torchrun() -> str:
+    names = (info.name for info in reversed(all_backends()) if info.under_torchrun and not info.is_baseline)
+    return f"backend={' or '.join(names)}"
 
 
 class ParallelBackend:
@@ -22,16 +29,16 @@ class ParallelBackend:
     quantized = False
 
     def __init__(self, base: Any, ranks: Ranks, engine: str, offload: bool = False) -> None:
-        plain = base.base if isinstance(base, OwnBackend) else base
-        if not isinstance(plain, EagerBackend) or plain.attention == "mojo":
+        is_mojo = getattr(base, "attention", "") == "mojo"
+        if is_mojo or not (backend_info(base.name).under_torchrun or isinstance(base, EagerBackend)):
             raise UnsupportedError(
-                f"{'The Mojo attention' if isinstance(plain, EagerBackend) else f'backend={base.name}'} trains in one "
-                "process. Under torchrun, use backend=compile or eager with PyTorch's attention."
+                f"{'The Mojo attention' if is_mojo else f'backend={base.name}'} trains in one process. "
+                f"Under torchrun, use {advised_for_torchrun()} with PyTorch's attention."
             )
-        if isinstance(base, OwnBackend) and engine == "fsdp":
+        if isinstance(base, OpaqueBackend) and engine == "fsdp":
             raise UnsupportedError("FSDP2 shards our model block by block. For your own, use train.parallel=ddp.")
         self.base = base
-        self.base.style = replace(plain.style, captured=False)  # the engines' hooks run on the host
+        self.base.style = replace(base.style, captured=False)  # the engines' hooks run on the host
         self.ranks, self.engine, self.offload = ranks, engine, offload
         self.name, self.device, self.precision = base.name, base.device, base.precision
         self.fuse = getattr(base, "fuse", False)
@@ -45,17 +52,17 @@ class ParallelBackend:
     def check(self, work: Work) -> None:
         self.base.check(work)
 
-    def provider(self, config: ModelConfig, work: Work) -> str:
+    def provider(self, config: AnyConfig, work: Work) -> str:
         engine = f", {_ENGINES[self.engine]} with a world of {self.ranks.size}" + ", offloaded" * self.offload
         return self.base.provider(config, work) + engine * (work == "train")
 
-    def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
+    def activation_bytes(self, config: AnyConfig, checkpointing: bool) -> int:
         return self.base.activation_bytes(config, checkpointing)
 
-    def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
+    def trainer(self, config: AnyConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
         from tenfold.backends.parallel.trainer import ReplicatedTrainer, Setting
 
-        if isinstance(self.base, OwnBackend):
+        if isinstance(self.base, OpaqueBackend):
             model, _ = self.base.training_model(config, state, spec)
         else:
             place = self.device.torch if self.engine == "ddp" else torch.device("cpu")  # it may not fit unsharded
@@ -67,8 +74,8 @@ class ParallelBackend:
 
         return ShardedTrainer(model, state, setting, self.offload)
 
-    def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
+    def evaluator(self, config: AnyConfig, weights: Weights) -> Evaluator:
         return self.base.evaluator(config, weights)
 
-    def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
+    def decoder(self, config: AnyConfig, weights: Weights, batch: int = 1) -> Decoder:
         return self.base.decoder(config, weights, batch)

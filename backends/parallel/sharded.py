@@ -9,11 +9,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from tenfold.backends.device import DTYPES, Device
+from tenfold.backends.hardware.device import DTYPES, Device
+from tenfold.backends.hardware.ranks import Ranks, losses_explained
 from tenfold.backends.interface import TrainState
+from tenfold.backends.optim.plan import UpdatePlan
 from tenfold.backends.parallel.trainer import ParallelTrainer, Setting, Whole
-from tenfold.backends.ranks import Ranks, losses_explained
-from tenfold.backends.torch_optimizer import TorchAdamW
+from tenfold.backends.pytorch.optimizer import TorchAdamW
 
 
 class Shards:
@@ -35,7 +36,7 @@ class Shards:
 
 
 class _ShardedOptimizer(TorchAdamW):
-    def __init__(self, shards: Shards, state: TrainState, setting: Setting) -> None:
+    def __init__(self, shards: Shards, state: TrainState, setting: Setting, plan: UpdatePlan) -> None:
         self.shards = shards
         parts = {name: parameter.detach().to_local() for name, parameter in shards.parameters.items()}
         moments = {key: shards.part(moment) for key, moment in state.moments.items()}
@@ -45,6 +46,7 @@ class _ShardedOptimizer(TorchAdamW):
             setting.spec.optimizer,
             setting.fused_optimizer,
             DTYPES[setting.precision],
+            plan,
         )
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
@@ -68,22 +70,21 @@ class ShardedTrainer(ParallelTrainer):
             for module in (*model.blocks, self.engine):
                 fully_shard(module, mesh=mesh, offload_policy=policy)
             self.shards = Shards(dict(model.named_parameters()), ranks, device)
-            self._score(*self.empty)  # FSDP may move the shards in its first pass
-        self.optimizer = _ShardedOptimizer(self.shards, state, setting)
+            self._infer(*self.buffers[self.largest])  # FSDP may move the shards in its first pass
+        self.optimizer = _ShardedOptimizer(self.shards, state, setting, self.plan)
         self._claim_memory()
 
-    def _score(self, *tensors: Tensor) -> Tensor:
-        result = super()._score(*tensors)
+    def _infer(self, *tensors: Tensor) -> Tensor:
+        result = super()._infer(*tensors)
         self.engine.reshard()  # the root stays whole for a backward pass, and would miss the next update
         return result
 
-    def _update(self, lr: Tensor, loss_scale: Tensor) -> Tensor:
+    def _update(self) -> None:
         for name, part in self.optimizer.parameters.items():
             part.grad = self.shards.parameters[name].grad.to_local()
-        norm = super()._update(lr, loss_scale)
+        super()._update()
         for part in self.optimizer.parameters.values():
             part.grad = None
-        return norm
 
-    def _whole(self, name: str, part: Tensor) -> Tensor:
-        return self.shards.whole(name, part)
+    def _whole(self, key: str, part: Tensor) -> Tensor:
+        return self.shards.whole(key.rpartition("/")[2], part)

@@ -1,4 +1,4 @@
-"""The model's operations swapped for our Triton kernels, with the whole step captured. A CPU only interprets them."""
+"""The model's operations on our Triton kernels, with the whole step captured. A CPU only interprets them."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -8,30 +8,57 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tenfold.backends.attention import KERNELS, PYTORCH_FUSED, choose_attention, decode_attention, fastest_attention
 from tenfold.backends.benchmarks import Case, Contender
-from tenfold.backends.device import DTYPES, Device
-from tenfold.backends.eager import checkpoint_blocks, set_attention
+from tenfold.backends.hardware.device import DTYPES, Device
+from tenfold.backends.hardware.precision import choose_precision
+from tenfold.backends.hardware.probes import captures
 from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
-from tenfold.backends.probes import captures
-from tenfold.backends.torch_evaluator import TorchEvaluator
-from tenfold.backends.torch_trainer import StepStyle
+from tenfold.backends.matching import lowering
+from tenfold.backends.pytorch.attention import (
+    KERNELS,
+    PYTORCH_FUSED,
+    choose_attention,
+    decode_attention,
+    fastest_attention,
+)
+from tenfold.backends.pytorch.evaluator import TorchEvaluator
+from tenfold.backends.pytorch.trainer import StepStyle
+from tenfold.backends.registry import FIRST_SWITCHES, BackendInfo
+from tenfold.backends.registry import Obstacles as Obstacles
 from tenfold.errors import UnavailableError, UnsupportedError, require_choice
 from tenfold.model.config import ModelConfig
-from tenfold.model.operations import Attend
+from tenfold.model.operations import Attend, Operations
 from tenfold.model.transformer import Transformer
 from tenfold.model.weights import Weights, build_model, check_weights, parameter_count, parameter_shapes
 
 if TYPE_CHECKING:
     from tenfold.backends.triton.choices import Choices
-    from tenfold.backends.triton.products import Products
+    from tenfold.backends.triton.matmuls import Matmuls
+
+
+def _for_opaque(backend: "TritonBackend", fuse: bool) -> Backend:
+    from tenfold.backends.triton.opaque import TritonOpaqueBackend
+
+    return TritonOpaqueBackend(backend, fuse)
+
+
+BACKEND = BackendInfo(
+    "triton",
+    rank=3,
+    precisions=("fp32", "tf32", "bf16", "fp16", "fp8"),
+    switches=FIRST_SWITCHES,
+    compiles=True,
+    is_pytorch=True,
+    fuses_opaque_attention=True,
+    for_opaque=_for_opaque,
+)
 
 
 @dataclass(frozen=True)
 class Options:
     attention: str = "auto"
     matmul: str = "auto"
-    capture: bool | None = None  # unset: on a GPU whose device graphs pass their probe
+    capture: bool | None = None  # unset: on a GPU whose CUDA graphs pass their probe
     int8: bool = False  # weights, for decoding
 
     def __post_init__(self) -> None:
@@ -54,8 +81,8 @@ class TritonBackend:
 
     def __init__(self, options: Options, device: Device, precision: str) -> None:
         self.options, self.device, self.quantized, self.interpreted = options, device, options.int8, not device.is_gpu
-        # FP8 is for products alone. Everything else keeps `base`.
-        self.base = device.choose_precision(("bf16" if device.is_gpu else "fp32") if precision == "fp8" else precision)
+        # FP8 is for matmuls alone. Everything else keeps `base`.
+        self.base = choose_precision(device, ("bf16" if device.is_gpu else "fp32") if precision == "fp8" else precision)
         self.precision = "fp8" if precision == "fp8" else self.base
         self.captured = captures(options.capture, device)
         self._stands_for: dict[ModelConfig, ModelConfig] = {}
@@ -71,7 +98,7 @@ class TritonBackend:
         if self.interpreted and self.precision == "bf16":
             raise UnsupportedError("Triton's interpreter computes wrongly in bf16. Use precision=fp32 or fp16.")
         if self.precision == "fp8" and fp8_formats(self.device) is None:
-            raise UnsupportedError(f"{self.device.name} has no FP8 matrix units. Use precision=bf16.")
+            raise UnsupportedError(f"{self.device.name} has no FP8 tensor cores. Use precision=bf16.")
         if work == "train" and self.quantized:
             raise UnsupportedError("int8 weights cannot train. Unset backend.int8.")
 
@@ -83,7 +110,7 @@ class TritonBackend:
             raise UnsupportedError(f"The Triton kernels take rows of at most {MAX_WIDTH:,}. Use backend=compile.")
         sizes = (config.width, config.qkv_width, config.hidden_width)
         if self.precision == "fp8" and work == "train" and any(size % 16 for size in sizes):
-            raise UnsupportedError("FP8 products need layers whose sizes are multiples of 16. Use precision=bf16.")
+            raise UnsupportedError("FP8 matmuls need layers whose sizes are multiples of 16. Use precision=bf16.")
 
     @cached_property
     def _choices(self) -> "Choices | None":
@@ -92,10 +119,10 @@ class TritonBackend:
         return None if self.interpreted else Choices(self.device)
 
     @cached_property
-    def _products(self) -> "Products":
-        from tenfold.backends.triton.products import Products
+    def _matmuls(self) -> "Matmuls":
+        from tenfold.backends.triton.matmuls import Matmuls
 
-        return Products(self.options.matmul, self._choices, self.base == "tf32")
+        return Matmuls(self.options.matmul, self._choices, self.base == "tf32")
 
     def _attention(self, config: ModelConfig) -> tuple[str, Attend]:
         from tenfold.backends.triton.kernels.attention import MAX_HEAD_DIM, flash_attention
@@ -120,6 +147,7 @@ class TritonBackend:
             name = "triton"
         return name, kernels[name]
 
+    @lowering
     def provider(self, config: ModelConfig, work: Work) -> str:
         self._check_model(config, work)
         engine = "Triton's interpreter" if self.interpreted else "Triton, captured" if self.captured else "Triton"
@@ -128,12 +156,13 @@ class TritonBackend:
         matmul = self.options.matmul
         matmul = matmul if matmul != "auto" else "vendor" if self.interpreted else "the faster of vendor and triton"
         rounded = ", weights rounded to int8" * self.quantized
-        return f"{engine}, {self._attention(config)[0]} attention, {matmul} products{rounded}"
+        return f"{engine}, {self._attention(config)[0]} attention, {matmul} matmuls{rounded}"
 
+    @lowering
     def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
         size = DTYPES[self.base].itemsize
         block = 8 * config.width + size * (3 * config.width + config.qkv_width + config.up_width + config.hidden_width)
-        if self.precision == "fp8":  # three of the products keep only their inputs' twins
+        if self.precision == "fp8":  # three of the matmuls keep only their inputs' copies
             block -= (size - 1) * (2 * config.width + config.hidden_width)
         block += size * config.qkv_width * (config.qk_norm or config.positions == "rotary")
         kept = config.layers * (8 + size) * config.width + block if checkpointing else config.layers * block
@@ -141,6 +170,7 @@ class TritonBackend:
         casts = (size % 4 + 2 * (self.precision == "fp8")) * parameter_count(config) // (16 * config.context)
         return kept + block + casts + size * config.vocab_size // 2
 
+    @lowering
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
         self._check_model(config, "train")
         from tenfold.backends.triton.lowering import head_name, lower
@@ -149,7 +179,7 @@ class TritonBackend:
         from tenfold.backends.triton.trainer import TritonTrainer
 
         check_weights(config, state.weights)
-        self.device.set_products(self.base)
+        self.device.set_matmul_precision(self.base)
         formats = fp8_formats(self.device) if self.precision == "fp8" else None
         scales = Scales(4 * config.layers, formats, self.device) if formats else None
         optimizer = FlatAdamW(config, state, spec.optimizer, DTYPES[self.base], self.device.torch, scales)
@@ -159,11 +189,11 @@ class TritonBackend:
         for name, parameter in model.named_parameters():
             parameter.grad = optimizer.gradients[name]
         casts, head_sums = optimizer.padded["cast"], optimizer.padded["gradient"][head_name(config)]
-        lower(model, casts, head_sums, self._products, self._attention(config)[1], scales.side if scales else None)
-        if spec.activation_checkpointing:
-            checkpoint_blocks(model)
+        lower(model, casts, head_sums, self._matmuls, self._attention(config)[1], scales.side if scales else None)
+        model = model.recomputing() if spec.activation_checkpointing else model
         return TritonTrainer(model, state, spec, self.device, self.base, StepStyle(captured=self.captured), optimizer)
 
+    @lowering
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
         self._check_model(config, "evaluate")
         from tenfold.backends.triton.decoder import round_to_int8
@@ -175,14 +205,15 @@ class TritonBackend:
         casts = {name: parameter.to(DTYPES[self.base]) for name, parameter in model.named_parameters()}
         head, padding = head_name(config), padded_vocabulary(config) - config.vocab_size
         casts[head] = torch.nn.functional.pad(casts[head], (0, 0, 0, padding))
-        lower(model, casts, None, self._products, self._attention(config)[1])
+        lower(model, casts, None, self._matmuls, self._attention(config)[1])
         return TorchEvaluator(model, self.device, self.base)
 
+    @lowering
     def decoder(self, config: ModelConfig, weights: Weights, batch: int = 1) -> Decoder:
         self._check_model(config, "decode")
         from tenfold.backends.triton.decoder import TritonDecoder
 
-        model = set_attention(build_model(config, weights, self.device.torch), decode_attention)
+        model = build_model(config, weights, self.device.torch, ops=Operations(decode_attention))
         work = self._decoding_work(self._stands_for.get(config, config) if batch == 1 else config, batch)
         return TritonDecoder(model, batch, self.device, self.base, self.quantized, self.captured, self._choices, work)
 

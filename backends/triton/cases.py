@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tenfold.backends.optim.update import OptimizerConfig, adamw
 from tenfold.backends.triton.kernels.activation import activate, activate_backward
 from tenfold.backends.triton.kernels.decoding import Matrix, matvec
 from tenfold.backends.triton.kernels.heads import Shaping, shape_heads, shape_heads_backward
 from tenfold.backends.triton.kernels.loss import cross_entropy
 from tenfold.backends.triton.kernels.norm import Norm, add_norm, add_norm_backward
 from tenfold.backends.triton.kernels.optimizer import adamw_step
-from tenfold.backends.update import OptimizerConfig, adamw
 from tenfold.model import operations
 
 Tensors = Sequence[Tensor]
@@ -163,7 +163,7 @@ def one_token(rows: int, inputs: int, outputs: int, kind: str = "gelu") -> Fused
     def triton(x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor, bias: Tensor) -> Tensors:
         return [matvec(x, Matrix(weight, None, bias), Norm(gain, shift, _EPS, True), kind)]
 
-    return Fused(f"one token's norm, product and {kind}", f"{rows}x{outputs}x{inputs}", make, forward, triton)
+    return Fused(f"one token's norm, matmul and {kind}", f"{rows}x{outputs}x{inputs}", make, forward, triton)
 
 
 def compiled(case: Fused) -> Callable[..., Tensors]:

@@ -1,14 +1,14 @@
-"""What backend=triton enters in stage=kernels: its product and attention, and its fused kernels beside Inductor's."""
+"""What backend=triton enters in stage=kernels: its matmul and attention, and its fused kernels beside Inductor's."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor
 
-from tenfold.backends.benchmarks import Case, CausalAttention, Contender, Product
+from tenfold.backends.benchmarks import Case, CausalAttention, Contender, Matmul
 from tenfold.backends.triton import cases as fused
 from tenfold.backends.triton.kernels.attention import MAX_HEAD_DIM, flash_attention
-from tenfold.backends.triton.kernels.product import product
+from tenfold.backends.triton.kernels.matmul import matmul
 
 _VOCABULARY = 30_080
 
@@ -16,8 +16,8 @@ _VOCABULARY = 30_080
 def contenders(cases: Sequence[Case], tf32: bool) -> list[tuple[Case, Contender]]:
     entered: list[tuple[Case, str, Callable[..., Sequence[Tensor]]]] = []
     for case in cases:
-        if isinstance(case, Product):
-            entered.append((case, "Triton", partial(case.using, partial(product, tf32=tf32))))
+        if isinstance(case, Matmul):
+            entered.append((case, "Triton", partial(case.using, partial(matmul, tf32=tf32))))
         elif isinstance(case, CausalAttention) and case.head_dim <= MAX_HEAD_DIM:
             entered.append((case, "Triton", partial(case.using, flash_attention)))
     shape = next(case for case in cases if isinstance(case, CausalAttention))

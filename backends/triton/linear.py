@@ -6,46 +6,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import Twin, replaces, transposed
-from tenfold.backends.triton.products import Products
+from tenfold.backends.triton.kernels.fp8 import Fp8Copy, replaces, transposed
+from tenfold.backends.triton.matmuls import Matmuls
 
 
 @dataclass
 class Fp8Side:
-    """For a layer's products in FP8: forward with an `input`, the input's gradient with a `gradient`, and the weight's
+    """For a layer's matmuls in FP8: forward with an `input`, the input's gradient with a `gradient`, and the weight's
     gradient with both.
     """
 
-    weight: Twin
+    weight: Fp8Copy
     transposed: Tensor
-    input: Twin | None
-    gradient: Twin | None
+    input: Fp8Copy | None
+    gradient: Fp8Copy | None
     sums_are_zero: bool = False  # in a step's first micro-batch, where the weight's gradient need only be written
 
 
 @dataclass
 class Linear:
-    multiply: Products
-    weight: Tensor  # in the products' precision
+    multiply: Matmuls
+    weight: Tensor  # in the matmuls' precision
     sums: Tensor | None  # its gradient; None where nothing trains
     bias: Tensor | None = None  # the fp32 parameter, which the next kernel adds unless `cast_bias` is set
     cast_bias: Tensor | None = None
     fp8: Fp8Side | None = None
 
-    def input_twin(self) -> Twin | None:
+    def input_copy(self) -> Fp8Copy | None:
         """Only training runs in FP8, so that a validation loss is that of the weights."""
         return self.fp8.input if self.fp8 and torch.is_grad_enabled() else None
 
-    def gradient_twin(self) -> Twin | None:
+    def gradient_copy(self) -> Fp8Copy | None:
         return self.fp8.gradient if self.fp8 else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _Product.apply(x, self, self.input_twin())
+        return _Matmul.apply(x, self, self.input_copy())
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Linear, twin: Twin | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, layer: Linear, twin: Fp8Copy | None) -> Tensor:
         ctx.layer, ctx.shape, kept = layer, x.shape, x.reshape(-1, x.size(-1))
         if layer.fp8 and twin:
             values, weight = twin.take().flatten(0, -2), layer.fp8.weight
@@ -63,7 +63,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
         (kept,), layer, d_out = ctx.saved_tensors, ctx.layer, d_out.flatten(0, -2)
-        if twin := layer.gradient_twin():
+        if twin := layer.gradient_copy():
             values, side = twin.take().flatten(0, -2), layer.fp8
             d_x = torch._scaled_mm(values, side.transposed.T, twin.scale, side.weight.scale, out_dtype=d_out.dtype)
         else:

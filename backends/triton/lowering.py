@@ -1,19 +1,26 @@
-"""The one model with its operations swapped for our kernels. Its own `forward` methods still say what follows what."""
+"""The model's operations on our training kernels."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from tenfold.backends.triton.kernels.attention import flash_attention
-from tenfold.backends.triton.kernels.fp8 import Twin
 from tenfold.backends.triton.linear import Fp8Side, Linear
-from tenfold.backends.triton.operations import Activation, Branch, Heads, PackedAttention, head_loss, norm_of, normalize
-from tenfold.backends.triton.products import Products
+from tenfold.backends.triton.matmuls import Matmuls
+from tenfold.backends.triton.operations import (
+    Activation,
+    Heads,
+    PackedAttention,
+    Unsummed,
+    head_loss,
+    norm_of,
+    summed_and_normed,
+)
 from tenfold.model.config import ModelConfig, round_up
-from tenfold.model.operations import Attend
-from tenfold.model.transformer import Attention, Rotary, Transformer
+from tenfold.model.operations import Attend, Layer, Operations, Stream
+from tenfold.model.transformer import Transformer
 
 MakeSide = Callable[[Tensor, bool, bool], Fp8Side]  # for a weight: is its input in FP8, and its gradient?
 
@@ -27,19 +34,56 @@ def padded_vocabulary(config: ModelConfig) -> int:
     return round_up(config.vocab_size, 64)
 
 
-def reads_projection(config: ModelConfig) -> bool:
-    return config.reads_projection
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TritonOperations(Operations):
+    """A layer's bias is added by the kernel that reads its output, and an FP8 copy is written by the one before it."""
+
+    config: ModelConfig
+    layers: Mapping[object, Linear]  # by the model's own
+    readers: Mapping[object, Linear]  # of what each layer's activation makes
+    head: Linear
+
+    def norm_linear(
+        self, stream: Stream, norm: Layer, layer: Layer, activation: Layer | None = None
+    ) -> tuple[Stream, Tensor]:
+        ours = self.layers[layer]
+        stream, normed = summed_and_normed(stream, norm_of(norm), ours)
+        if activation is None:
+            return stream, ours(normed)
+        return stream, Activation.apply(ours(normed), ours, activation.__name__, self.readers[layer].input_copy())
+
+    def add_linear(self, stream: Stream, x: Tensor, layer: Layer) -> Stream:
+        return Unsummed(stream, self.layers[layer](x), self.layers[layer])
+
+    def mix(self, qkv: Tensor, attention: Any, positions: Tensor, rotary: Any, cache: Any) -> Tensor:
+        assert cache is None, "decoding has its own operations"
+        fp8_copy = self.layers[attention.qkv].gradient_copy()
+        if self.attend is flash_attention and self.config.reads_projection:
+            return PackedAttention.apply(qkv, attention, fp8_copy).flatten(2)
+        query, key, value = (part.transpose(1, 2) for part in Heads.apply(qkv, attention, rotary, fp8_copy))
+        return self.attend(query, key, value, None).transpose(1, 2).flatten(2)
+
+    def logits(self, stream: Stream, norm: Layer, head: Layer) -> Tensor:
+        return self.head(summed_and_normed(stream, norm_of(norm), self.head)[1])[..., : self.config.vocab_size]
+
+    def summed_loss(self, stream: Stream, norm: Layer, head: Layer, targets: Tensor) -> Tensor:
+        return self.loss_and_gradients(stream, norm, targets, None)
+
+    def loss_and_gradients(self, stream: Stream, norm: Layer, targets: Tensor, weight: Tensor | None) -> Tensor:
+        """Given the loss's `weight` in the step, this runs the whole backward pass too, so that no logits are kept."""
+        normed = summed_and_normed(stream, norm_of(norm), self.head)[1]
+        return head_loss(self.head, self.config.vocab_size, normed, targets, weight)
 
 
 def lower(
     model: Any,
     casts: Mapping[str, Tensor],
     head_sums: Tensor | None,
-    multiply: Products,
+    multiply: Matmuls,
     attend: Attend,
     make_side: MakeSide | None = None,
 ) -> Transformer:
-    """`casts` has each parameter in the products' precision, with the head padded. Gradients go to each `.grad`."""
+    """`casts` has each parameter in the matmuls' precision, with the head padded. Gradients go to each `.grad`."""
     config, names = model.config, {parameter: name for name, parameter in model.named_parameters()}
 
     def linear(module: nn.Linear, fp8_input: bool, fp8_gradient: bool) -> Linear:
@@ -47,40 +91,14 @@ def lower(
         side = make_side(weight, fp8_input, fp8_gradient) if make_side else None
         return Linear(multiply, weight, module.weight.grad, module.bias, fp8=side)
 
+    layers: dict[object, Linear] = {}
     for block in model.blocks:
-        attention, mlp = block.attention, block.mlp
-        # Attention's own kernels write no FP8, so the products that read its output stay 16-bit.
-        qkv, out = linear(attention.qkv, True, True), linear(attention.out, False, True)
-        up, down = linear(mlp.up, True, True), linear(mlp.down, True, True)
-        qkv.cast_bias = None if qkv.bias is None else casts[names[qkv.bias]]
-        block.attention_norm.forward = partial(normalize, norm_of(block.attention_norm), qkv)
-        block.mlp_norm.forward = partial(normalize, norm_of(block.mlp_norm), up)
-        attention.qkv.forward, attention.mix = qkv, partial(_mix, attention, attend, qkv.gradient_twin())
-        if attend is flash_attention and config.reads_projection:
-            attention.mix = partial(_mix_packed, attention, qkv.gradient_twin())
-        mlp.up.forward, mlp.activation = up, partial(_activate, up, config.mlp, down.input_twin)
-        attention.out.forward, mlp.down.forward = partial(_branch, out), partial(_branch, down)
+        # Attention's own kernels write no FP8, so the matmuls that read its output stay 16-bit.
+        for module in (block.attention.qkv, block.attention.out, block.mlp.up, block.mlp.down):
+            layers[module] = linear(module, module is not block.attention.out, True)
+        if (bias := block.attention.qkv.bias) is not None:  # no kernel of ours need read this layer's output
+            layers[block.attention.qkv].cast_bias = casts[names[bias]]
+    readers = {block.mlp.up: layers[block.mlp.down] for block in model.blocks}
     head = Linear(multiply, casts[head_name(config)], head_sums)
-    model.final_norm.forward = partial(normalize, norm_of(model.final_norm), head)
-    model.logits = lambda hidden: head(model.final_norm(hidden))[..., : config.vocab_size]
-    model.summed_loss = lambda hidden, *rest: head_loss(head, config.vocab_size, model.final_norm(hidden), *rest)
+    model.ops = TritonOperations(attend, config=config, layers=layers, readers=readers, head=head)
     return model
-
-
-def _mix(
-    attention: Attention, attend: Attend, twin: Twin | None, qkv: Tensor, _: Tensor, rotary: Rotary | None, cache: None
-) -> Tensor:
-    query, key, value = (part.transpose(1, 2) for part in Heads.apply(qkv, attention, rotary, twin))
-    return attend(query, key, value, None).transpose(1, 2).flatten(2)
-
-
-def _mix_packed(attention: Attention, twin: Twin | None, qkv: Tensor, *placement: object) -> Tensor:
-    return PackedAttention.apply(qkv, attention, twin).flatten(2)
-
-
-def _activate(up: Linear, kind: str, twin: Callable[[], Twin | None], x: Tensor) -> Tensor:
-    return Activation.apply(x, up, kind, twin())
-
-
-def _branch(layer: Linear, x: Tensor) -> Branch:
-    return Branch(layer(x), layer)

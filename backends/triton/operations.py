@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tenfold.backends.triton.kernels.activation import activate, activate_backward
 from tenfold.backends.triton.kernels.attention import Destination, attend, attend_backward
-from tenfold.backends.triton.kernels.fp8 import Twin, outputs
+from tenfold.backends.triton.kernels.fp8 import Fp8Copy, outputs
 from tenfold.backends.triton.kernels.heads import Shaping, shape_heads, shape_heads_backward
 from tenfold.backends.triton.kernels.loss import cross_entropy
 from tenfold.backends.triton.kernels.norm import Norm, add_norm, add_norm_backward
@@ -33,37 +33,30 @@ def shapings(attention: Attention, rotary: Rotary | None) -> list[Shaping]:
 
 
 @dataclass
-class Branch:
-    """A layer's output before its bias. The model adds it to the residual stream, and the next norm does the sum."""
+class Unsummed:
+    """The residual stream, as `x` plus a layer's output plus its bias. The next norm's kernel makes the sum."""
 
-    values: Tensor
+    x: Tensor
+    branch: Tensor
     layer: Linear
 
-    def __radd__(self, stream: "Tensor | PendingSum") -> "PendingSum":
-        x = stream.total if isinstance(stream, PendingSum) else stream
-        assert x is not None, "a norm reads the stream between any two branches"
-        return PendingSum(x, self)
 
-
-@dataclass
-class PendingSum:
-    x: Tensor
-    branch: Branch
-    total: Tensor | None = None
-
-
-def normalize(norm: Norm, reader: Linear, stream: Tensor | PendingSum) -> Tensor:
+def summed_and_normed(stream: Tensor | Unsummed, norm: Norm, reader: Linear) -> tuple[Tensor, Tensor]:
     if isinstance(stream, Tensor):
-        return _AddNorm.apply(stream, None, None, norm, reader, reader.input_twin())[1]
-    branch = stream.branch
-    stream.total, normed = _AddNorm.apply(stream.x, branch.values, branch.layer, norm, reader, reader.input_twin())
-    return normed
+        return stream, _AddNorm.apply(stream, None, None, norm, reader, reader.input_copy())[1]
+    return _AddNorm.apply(stream.x, stream.branch, stream.layer, norm, reader, reader.input_copy())
 
 
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, branch: Tensor | None, layer: Linear | None, norm: Norm, reader: Linear, twin: Twin | None
+        ctx: Any,
+        x: Tensor,
+        branch: Tensor | None,
+        layer: Linear | None,
+        norm: Norm,
+        reader: Linear,
+        twin: Fp8Copy | None,
     ) -> tuple[Tensor, Tensor]:
         total, normed = add_norm(x, branch, layer.bias if layer else None, norm, reader.weight.dtype, twin)
         ctx.save_for_backward(total)
@@ -75,13 +68,13 @@ class _AddNorm(torch.autograd.Function):
     def backward(ctx: Any, d_total: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         (total,), layer, norm = ctx.saved_tensors, ctx.layer, ctx.norm
         sums = tuple(map(_sums, (norm.gain, norm.bias, layer and layer.bias)))
-        twin = layer and layer.gradient_twin()
+        twin = layer and layer.gradient_copy()
         return *add_norm_backward(d_normed, d_total, total, norm, sums, layer is not None, twin), None, None, None, None
 
 
 class Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Linear, kind: str, twin: Twin | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, up: Linear, kind: str, twin: Fp8Copy | None) -> Tensor:
         ctx.save_for_backward(x)
         ctx.up, ctx.kind = up, kind
         return activate(x, up.bias, kind, twin)
@@ -89,7 +82,7 @@ class Activation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None, None]:
         (x,), up = ctx.saved_tensors, ctx.up
-        return activate_backward(d_out, x, up.bias, ctx.kind, _sums(up.bias), up.gradient_twin()), None, None, None
+        return activate_backward(d_out, x, up.bias, ctx.kind, _sums(up.bias), up.gradient_copy()), None, None, None
 
 
 class Heads(torch.autograd.Function):
@@ -97,7 +90,7 @@ class Heads(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, attention: Attention, rotary: Rotary | None, twin: Twin | None = None
+        ctx: Any, qkv: Tensor, attention: Attention, rotary: Rotary | None, twin: Fp8Copy | None = None
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(qkv)
         ctx.twin = twin
@@ -120,7 +113,7 @@ class PackedAttention(torch.autograd.Function):
     """Our attention on the projection itself. Its backward kernels write the packed gradient, and sum the bias's."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, attention: Attention, twin: Twin | None) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, attention: Attention, twin: Fp8Copy | None) -> Tensor:
         out, log_sums = attend(*_parts(qkv, attention))
         ctx.save_for_backward(qkv, out, log_sums)
         ctx.attention, ctx.twin = attention, twin
@@ -134,13 +127,13 @@ class PackedAttention(torch.autograd.Function):
         return packed, None, None
 
 
-def _destinations(packed: Tensor, attention: Attention, twin: Twin | None) -> list[Destination]:
+def _destinations(packed: Tensor, attention: Attention, twin: Fp8Copy | None) -> list[Destination]:
     """Of the query's, the key's and the value's gradient."""
     *written, state = outputs(packed, twin)
-    values, twins = ([None] * 3 if tensor is None else _parts(tensor, attention) for tensor in written)
+    values, copies = ([None] * 3 if tensor is None else _parts(tensor, attention) for tensor in written)
     bias_sums = _sums(attention.qkv.bias)
     sums = [None] * 3 if bias_sums is None else bias_sums.split(attention.split)
-    return [Destination(own, fp8, state, bias) for own, fp8, bias in zip(values, twins, sums, strict=True)]
+    return [Destination(own, fp8, state, bias) for own, fp8, bias in zip(values, copies, sums, strict=True)]
 
 
 def _parts(packed: Tensor, attention: Attention) -> list[Any]:

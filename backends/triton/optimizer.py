@@ -1,25 +1,24 @@
 """Weights, their casts, gradients and moments in flat buffers, and the fused update over them."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tenfold.backends.flat import FlatGroup, groups_by_decay, muon_stacks
 from tenfold.backends.interface import TrainState, _load
+from tenfold.backends.optim.flat import FlatBuffers
+from tenfold.backends.optim.plan import plan_updates
+from tenfold.backends.optim.update import OptimizerConfig, clip_divisor
 from tenfold.backends.triton.kernels.optimizer import adamw_step, muon_step, summed_squares
-from tenfold.backends.triton.lowering import head_name, padded_vocabulary
+from tenfold.backends.triton.lowering import padded_vocabulary
 from tenfold.backends.triton.scaling import Scales
-from tenfold.backends.update import MOMENTS, OptimizerConfig, clip_divisor
-from tenfold.model.config import ModelConfig
-from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.config import AnyConfig
 
 
 class FlatAdamW:
     def __init__(
         self,
-        model: ModelConfig,
+        model: AnyConfig,
         state: TrainState,
         config: OptimizerConfig,
         dtype: torch.dtype,
@@ -29,29 +28,12 @@ class FlatAdamW:
         self.config, self.scales = config, scales
         self.updates = torch.tensor(float(state.updates), dtype=torch.float64, device=device)
         self.betas = torch.tensor([config.beta1, config.beta2], dtype=torch.float64, device=device)
-        padded = dict(state.weights)
-        if not isinstance(model, OwnConfig):
-            padded[head_name(model)] = torch.empty(padded_vocabulary(model), model.width, device="meta")
-        self.padded: dict[str, dict[str, Tensor]] = {kind: {} for kind in ("weight", "gradient", *MOMENTS, "cast")}
-
-        def buffers(group: FlatGroup, moments: Sequence[str]) -> list[Tensor]:
-            flat = {kind: torch.zeros(group.shape, device=device) for kind in ("weight", "gradient", *moments)}
-            flat["cast"] = flat["weight"].to(dtype)
-            for kind, buffer in flat.items():
-                self.padded[kind] |= group.views(buffer)
-            return list(flat.values())
-
-        self.flat = {decay: buffers(group, MOMENTS) for decay, group in groups_by_decay(padded, config).items()}
-        stacks = (FlatGroup({name: padded[name] for name in names}) for names in muon_stacks(padded, config))
-        self.stacks = {group: buffers(group, MOMENTS[:1]) for group in stacks}
-
-        def unpadded(kind: str, name: str) -> Tensor:
-            return self.padded[kind][name].view(-1)[: state.weights[name].numel()].view(state.weights[name].shape)
-
-        self.weights, self.gradients = (
-            {name: unpadded(kind, name) for name in state.weights} for kind in ("weight", "gradient")
-        )
-        self.moments = {key: unpadded(*key.split("/", 1)) for key in config.moment_keys(state.weights)}
+        plan, sizes = plan_updates(model, config), model.sizes
+        tables = (name for name, slot in plan.trained.items() if slot.role in ("embedding", "head"))
+        rows = {name: padded_vocabulary(sizes) for name in tables if plan.slots[name].shape[0] == sizes.vocab_size}
+        buffers = FlatBuffers(plan, device, rows, cast=dtype)
+        self.flat, self.stacks, self.padded = buffers.adamw, buffers.muon, buffers.padded
+        self.weights, self.gradients, self.moments = buffers.weights, buffers.gradients, buffers.moments
         self.load(state)
 
     def load(self, state: TrainState) -> None:

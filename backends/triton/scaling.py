@@ -6,8 +6,18 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from tenfold.backends.device import Device
-from tenfold.backends.triton.kernels.fp8 import _COUNTS, _TINY, LIMIT, SCALE, SEEN, STATE, Twin, _count, cast_both_ways
+from tenfold.backends.hardware.device import Device
+from tenfold.backends.triton.kernels.fp8 import (
+    _COUNTS,
+    _TINY,
+    LIMIT,
+    SCALE,
+    SEEN,
+    STATE,
+    Fp8Copy,
+    _count,
+    cast_both_ways,
+)
 from tenfold.backends.triton.linear import Fp8Side
 
 _HEADROOM = 2.0  # for the next step's values to grow into
@@ -18,7 +28,7 @@ _ZERO = 1e-30
 
 
 def fp8_formats(device: Device) -> tuple[torch.dtype, torch.dtype] | None:
-    """For values and for gradients, or None without FP8 matrix units."""
+    """For values and for gradients, or None without FP8 tensor cores."""
     usual = torch.float8_e4m3fn, torch.float8_e4m3fn  # e5m2's rounding of gradients costs 0.01 in loss
     if not device.is_gpu:
         return usual
@@ -43,17 +53,17 @@ class Scales:
         self.refused = torch.zeros_like(self.insists)  # the last step, for its scales
         self.counts = torch.zeros(3 * layers, 3, dtype=torch.float64, device=device.torch)
 
-    def _twin(self, dtype: torch.dtype) -> Twin:
+    def _copy(self, dtype: torch.dtype) -> Fp8Copy:
         state, least = self.unused.pop(), torch.ones(1, dtype=torch.uint8).view(dtype).float()
         state[LIMIT], state[_TINY] = torch.finfo(dtype).max, float(least) / 2
-        return Twin(dtype, state)
+        return Fp8Copy(dtype, state)
 
     def side(self, weight: Tensor, with_input: bool, with_gradient: bool) -> Fp8Side:
         values, gradients = self.formats
-        twins = self._twin(values) if with_input else None, self._twin(gradients) if with_gradient else None
-        for twin in filter(None, twins):
+        copies = self._copy(values) if with_input else None, self._copy(gradients) if with_gradient else None
+        for twin in filter(None, copies):
             twin.serves_all = with_input and with_gradient
-        side = Fp8Side(self._twin(values), weight.new_empty(weight.shape[::-1], dtype=values), *twins)
+        side = Fp8Side(self._copy(values), weight.new_empty(weight.shape[::-1], dtype=values), *copies)
         side.weight.values = torch.empty_like(weight, dtype=values)
         cast_both_ways(weight, side.weight, side.transposed)
         self.weights.append((weight, side))

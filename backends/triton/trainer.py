@@ -7,7 +7,8 @@ from contextlib import nullcontext
 import torch
 
 from tenfold.backends.interface import Batch, Rounding, Shape, StepResult
-from tenfold.backends.torch_trainer import TorchTrainer
+from tenfold.backends.pytorch.trainer import TorchTrainer
+from tenfold.backends.triton.lowering import TritonOperations
 from tenfold.backends.triton.optimizer import FlatAdamW
 
 _MOST_REPEATS = 8
@@ -25,9 +26,11 @@ class TritonTrainer(TorchTrainer):
             self._accumulate(self.largest)
 
     def _accumulate(self, shape: Shape) -> None:
-        inputs, targets = self.buffers[shape]
+        (inputs, targets), model = self.buffers[shape], self.model
+        assert isinstance(model.ops, TritonOperations)
         with torch.enable_grad():
-            self.loss_sum.add_(self.model.summed_loss(self.model.hidden(inputs), targets, self.loss_weight))  # type: ignore[call-arg]
+            hidden = model.hidden(inputs)
+            self.loss_sum.add_(model.ops.loss_and_gradients(hidden, model.final_norm, targets, self.loss_weight))
 
     def _drop_gradients(self) -> None:
         """The update has cleared them."""

@@ -1,3 +1,3 @@
 name: auto
-among: eager compile triton max onnx
+among: null # names, with spaces between; unset: all but naive
 again: false # measure anew

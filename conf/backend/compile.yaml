@@ -1,3 +1,3 @@
 name: compile
-attention: auto # flash, cudnn, efficient, written_out or mojo
-capture: null # device graphs; unset: where they pass their probe
+attention: auto # flash, cudnn, efficient, unfused or mojo
+capture: null # CUDA graphs; unset: where they pass their probe

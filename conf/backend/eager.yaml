@@ -1,3 +1,3 @@
 name: eager
-attention: auto # flash, cudnn, efficient, written_out or mojo
+attention: auto # flash, cudnn, efficient, unfused or mojo
 fused_optimizer: true

@@ -1,5 +1,5 @@
 name: triton
 attention: auto # triton, flash, cudnn or efficient
 matmul: auto # triton or vendor
-capture: null # device graphs; unset: where they pass their probe
+capture: null # CUDA graphs; unset: where they pass their probe
 int8: false # weights, for decoding

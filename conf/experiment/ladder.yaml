@@ -12,7 +12,7 @@ cells:
       - rung="4 fused attention" backend=eager backend.fused_optimizer=false
       - rung="5 fused AdamW" backend=eager
       - rung="6 Inductor" backend=compile backend.capture=false
-      - rung="7 device graphs" backend=compile sweep.cold_start=true
+      - rung="7 CUDA graphs" backend=compile sweep.cold_start=true
       - rung="8 Triton kernels" backend=triton sweep.cold_start=true
       - rung="9 FP8" backend=triton precision=fp8 sweep.cold_start=true
       # Beside the ladder: attention alone in Mojo, and MAX with and without our Mojo kernels.

@@ -9,7 +9,7 @@ cells:
       - backend=naive remedy_fp32=true
       - rung="2 bf16" backend=naive precision=bf16
       - rung="3 fused attention and AdamW" backend=eager
-      - rung="4 Inductor and device graphs" backend=compile sweep.cold_start=true
+      - rung="4 Inductor and CUDA graphs" backend=compile sweep.cold_start=true
       - rung="5 Triton kernels" backend=triton sweep.cold_start=true
       - backend=eager backend.attention=mojo
       - backend=max

@@ -10,13 +10,13 @@ import torch
 
 from tenfold import storage
 from tenfold.console import say
-from tenfold.experiments.cell import Cell, Placement
 from tenfold.experiments.doctor.machine import Machine, describe
 from tenfold.experiments.doctor.speeds import Speeds, measure
 from tenfold.experiments.doctor.traps import Diagnosis, diagnose, slow_fp32
-from tenfold.experiments.isolation import libraries_loaded, run_apart
 from tenfold.experiments.records import Record
-from tenfold.experiments.runner import results_dir, start_record
+from tenfold.experiments.running.cell import Cell, Placement
+from tenfold.experiments.running.isolation import libraries_loaded, run_apart
+from tenfold.experiments.running.recording import results_dir, start_record
 from tenfold.experiments.settings import GateConfig, Settings
 from tenfold.pipeline.interrupts import StoppedError, deferred_signals
 
@@ -107,7 +107,7 @@ def _speeds(speeds: Speeds) -> Iterator[str]:
     fused = ", ".join(speeds.fused_attention) or "none"
     yield f"Fused attention: {fused}. A plain call runs {speeds.default_attention}."
     if speeds.device_graphs is not None:
-        yield f"Device graphs {'replay correctly' if speeds.device_graphs else 'fail their probe'}."
+        yield f"CUDA graphs {'replay correctly' if speeds.device_graphs else 'fail their probe'}."
 
 
 def _findings(trials: list[Trial], diagnoses: list[Diagnosis]) -> Iterator[str]:

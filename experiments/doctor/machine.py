@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from tenfold.backends.device import GIB, kernel_switches
-from tenfold.experiments.provenance import versions
+from tenfold.backends.hardware.device import GIB, kernel_switches
+from tenfold.experiments.records.provenance import versions
 
 # Radeons that share the processor's memory. An APU such as gfx1151 is worth training on, and is left out.
 INTEGRATED = ("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103", "gfx1150", "gfx1152")

@@ -1,4 +1,4 @@
-"""A device's products, bandwidth and attention, measured in a new process so that a setting can be tried."""
+"""A device's matmuls, bandwidth and attention, measured in a new process so that a setting can be tried."""
 
 import math
 import multiprocessing
@@ -11,16 +11,17 @@ from unittest.mock import patch
 
 import torch
 
-from tenfold.backends.attention import KERNELS, PYTORCH_FUSED, time_kernel
-from tenfold.backends.device import DTYPES, Device, open_device
-from tenfold.backends.probes import product_seconds, replays_correctly
+from tenfold.backends.hardware.device import DTYPES, Device, open_device
+from tenfold.backends.hardware.precision import choose_precision
+from tenfold.backends.hardware.probes import matmul_seconds, replays_correctly
+from tenfold.backends.pytorch.attention import KERNELS, PYTORCH_FUSED, time_kernel
 from tenfold.errors import UserError
-from tenfold.experiments.kernels import bandwidth
-from tenfold.experiments.profile import profiled
+from tenfold.experiments.stages.kernels import bandwidth
+from tenfold.experiments.stages.profile import profiled
 from tenfold.model.config import PRESETS
 from tenfold.model.operations import fused_attention
 
-_LONGEST_SECONDS = 0.5  # a product that takes longer is not tried at the next size
+_LONGEST_SECONDS = 0.5  # a matmul that takes longer is not tried at the next size
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def measure(device: str, memory_gib: float | None, environment: Mapping[str, str
 
 def _measure(asked: str, memory_gib: float | None) -> Speeds:
     device = open_device(asked, memory_gib)
-    precision, sides = device.choose_precision("auto"), (1024, 2048, 4096, 8192) if device.is_gpu else (256, 512, 1024)
+    precision, sides = choose_precision(device, "auto"), (1024, 2048, 4096, 8192) if device.is_gpu else (256, 512, 1024)
     tflops = {name: _rates(device, name, sides) for name in DTYPES if name != "tf32" or device.has_tf32()}
     seconds = {name: time_kernel(KERNELS[name], PRESETS["314m"], device, precision) for name in PYTORCH_FUSED}
     fused = sorted((name for name in seconds if seconds[name] < math.inf), key=seconds.__getitem__)
@@ -62,7 +63,7 @@ def _measure(asked: str, memory_gib: float | None) -> Speeds:
 def _rates(device: Device, precision: str, sides: tuple[int, ...]) -> dict[int, float]:
     rates = {}
     for side in sides:
-        seconds = product_seconds(device, precision, side)
+        seconds = matmul_seconds(device, precision, side)
         rates[side] = 2 * side**3 / seconds / 1e12
         if seconds > _LONGEST_SECONDS:
             break

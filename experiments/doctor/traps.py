@@ -85,7 +85,7 @@ def slow_fp32(machine: Machine, speeds: Speeds, measure: Measure) -> Diagnosis |
         return None
     tried = [(measure(remedy).largest("fp32"), remedy) for remedy in _FP32_REMEDIES]
     figures = " and ".join(f"{found:.3g} with {spelled(remedy)}" for found, remedy in tried)
-    problem = f"Large fp32 products are slow, as in a known hipBLASLt fault: {rate:.3g} TFLOPS as it is, {figures}."
+    problem = f"Large fp32 matmuls are slow, as in a known hipBLASLt fault: {rate:.3g} TFLOPS as it is, {figures}."
     found, remedy = max(tried, key=lambda pair: pair[0])
     if found < _HELPS * rate:
         return Diagnosis("slow fp32", problem, "Neither setting helps. Train in 16 bits, which precision=auto does.")

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import psutil
 
 from tenfold.backends import create_backend
-from tenfold.backends.device import GIB
+from tenfold.backends.hardware.device import GIB
 from tenfold.backends.interface import Backend, Shape, TunedByDepth, Work
-from tenfold.backends.own import adapted
-from tenfold.backends.update import MOMENTS
+from tenfold.backends.matching import adapted
+from tenfold.backends.optim.plan import plan_updates
+from tenfold.backends.optim.update import MOMENTS
+from tenfold.backends.registry import backend_info
 from tenfold.errors import require
 from tenfold.experiments.gate.emulation import _EmulatedFp8
 from tenfold.experiments.gate.judge import Check, Deviations, judge, measure
@@ -26,8 +28,9 @@ from tenfold.experiments.gate.trial import (
     observe_evaluation,
     observe_training,
 )
-from tenfold.model.config import ModelConfig
-from tenfold.model.own.config import OwnConfig
+from tenfold.model.config import ModelConfig as ModelConfig
+from tenfold.model.own.config import AnyConfig
+from tenfold.model.own.config import OpaqueConfig as OpaqueConfig
 from tenfold.model.weights import Weights, initial_weights, parameter_count
 
 _QUICK_LAYERS = 2  # every layer runs the same code, and two show that they don't share what they shouldn't
@@ -61,7 +64,7 @@ class GateResult:
 
 def run_gate(
     backend: Backend,
-    config: ModelConfig,
+    config: AnyConfig,
     work: Work,
     *,
     quick: bool = False,
@@ -77,12 +80,11 @@ def run_gate(
     """
     backend.check(work)
     device, whole = backend.device, config
-    if isinstance(config, OwnConfig):  # which has no layers to leave out
-        config, quick = replace(config, dropout=False), False
-    if quick:
-        config = replace(config, layers=min(config.layers, _QUICK_LAYERS))
-        if work == "decode" and isinstance(backend, TunedByDepth):
-            backend.decode_as(config, whole)
+    config = whole.for_checking(_QUICK_LAYERS if quick else None)
+    quick = quick and whole.for_checking(1).layers == 1  # a model that cannot lose layers gets the full gate
+    backend_info(backend.name).require_switches(config.sizes)
+    if quick and work == "decode" and isinstance(backend, TunedByDepth):
+        backend.decode_as(config, whole)
     shapes = shapes or [Shape(3 if work == "train" else 2, config.context)]
     largest = max(shapes, key=math.prod)
     is_dear = (
@@ -116,13 +118,12 @@ def run_gate(
             deviations |= more
         del reference
     device.release()
-    has_kinks = isinstance(config, OwnConfig) and config.facts.has_kinks
-    checks = judge(found, usual, precision, backend.quantized, has_kinks, matrices == "muon")
+    checks = judge(found, usual, precision, backend.quantized, config.has_kinks, matrices == "muon")
     length = max(shape.length for shape in shapes)
     return GateResult(work, "quick" if quick else "full", config.layers, length, checks, largest.rows)
 
 
-def _yardstick(backend: Backend, config: ModelConfig, work: Work) -> tuple[Backend, str]:
+def _yardstick(backend: Backend, config: AnyConfig, work: Work) -> tuple[Backend, str]:
     """With the precision whose bar holds. Only training steps run in FP8."""
     if backend.precision == "fp8" and work == "train":
         return _EmulatedFp8(backend.device), "fp8"
@@ -136,13 +137,13 @@ def _fitted_to(yardstick: Backend, trial: Trial) -> Trial:
     """A CPU was checked for room beforehand."""
     if not yardstick.device.is_gpu:
         return trial
-    room = yardstick.device.free_bytes() - 16 * parameter_count(trial.config)
+    room = yardstick.device.free_bytes() - plan_updates(trial.config, trial.spec.optimizer).device_bytes
     return _in_pieces(
         trial, int(0.7 * room / yardstick.activation_bytes(trial.config, trial.spec.activation_checkpointing))
     )
 
 
-def _require_host_memory(backend: Backend, config: ModelConfig, tokens: int, checkpointing: bool) -> None:
+def _require_host_memory(backend: Backend, config: AnyConfig, tokens: int, checkpointing: bool) -> None:
     """Running out of RAM gets a process killed without a word, so look first."""
     # Four fp64 results, the weights and one copy of a trainer's state; on a CPU, the trainer too.
     needed, free = (32 + 4 + 12) * parameter_count(config), psutil.virtual_memory().available

@@ -1,15 +1,17 @@
 """FP8's yardstick: eager PyTorch that rounds the same tensors to e4m3, each with the scale that fits it now."""
 
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tenfold.backends.device import Device
 from tenfold.backends.eager import EagerBackend
-from tenfold.backends.torch_trainer import StepStyle
+from tenfold.backends.hardware.device import Device
+from tenfold.backends.pytorch.trainer import StepStyle
+from tenfold.model.operations import Operations
 from tenfold.model.transformer import Transformer
 
 _FORMAT = torch.float8_e4m3fn
@@ -36,11 +38,15 @@ class _RoundedLinear(torch.autograd.Function):
         return narrow @ weight, (narrow if ctx.wholly else gradient).flatten(0, -2).T @ x.flatten(0, -2), None
 
 
-def _linear(layer: nn.Linear, wholly: bool, x: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return F.linear(x, layer.weight, layer.bias)
-    output = _RoundedLinear.apply(x, layer.weight, wholly)
-    return output if layer.bias is None else output + layer.bias.bfloat16()
+@dataclass(frozen=True, eq=False)
+class _RoundedOperations(Operations):
+    wholly: Mapping[object, bool] = field(default_factory=dict)  # by each layer that is rounded
+
+    def linear(self, x: Tensor, layer: Any) -> Tensor:
+        if layer not in self.wholly or not torch.is_grad_enabled():
+            return layer(x)
+        output = _RoundedLinear.apply(x, layer.weight, self.wholly[layer])
+        return output if layer.bias is None else output + layer.bias.bfloat16()
 
 
 class _EmulatedFp8(EagerBackend):
@@ -48,7 +54,6 @@ class _EmulatedFp8(EagerBackend):
         super().__init__("eager", device, "bf16", "auto", StepStyle())
 
     def lower_for_training(self, model: Transformer) -> Transformer:
-        for name, layer in model.blocks.named_modules():
-            if isinstance(layer, nn.Linear):
-                layer.forward = partial(_linear, layer, not name.endswith(".out"))  # type: ignore[method-assign]
-        return super().lower_for_training(model)
+        layers = (found for found in model.blocks.named_modules() if isinstance(found[1], nn.Linear))
+        wholly: dict[object, bool] = {layer: not name.endswith(".out") for name, layer in layers}
+        return model.using(_RoundedOperations(super().lower_for_training(model).ops.attend, wholly=wholly))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tenfold.backends.device import Device
-from tenfold.backends.update import MOMENTS
+from tenfold.backends.hardware.device import Device
+from tenfold.backends.optim.update import MOMENTS
 from tenfold.experiments.gate.reference import Reference
 from tenfold.experiments.gate.trial import Observation
 
@@ -22,7 +22,7 @@ class Bar(NamedTuple):
 
 
 BARS = {"fp32": Bar(2, 1e-6, 1e-4), "bf16": Bar(3, 1e-3, 8e-2), "fp16": Bar(3, 2e-4, 2e-2)}
-BARS["tf32"] = BARS["fp16"]  # its products round to as many bits
+BARS["tf32"] = BARS["fp16"]  # its matmuls round to as many bits
 BARS["fp8"] = Bar(1.5, 2e-3, 0.5, 4)  # against an emulation of the same rounding
 _FP8_SCALARS = {"gradient_norm": Bar(4, 1e-2, 0.5)}  # three numbers, where the emulation may be right by luck
 _FEW_ELEMENTS = 1000
@@ -85,7 +85,7 @@ def judge(
 ) -> list[Check]:
     bar = QUANTIZED_BAR if quantized else BARS[precision]
     bars = dict.fromkeys(_NEVER_FP8, BARS["bf16"]) | _FP8_SCALARS if precision == "fp8" else {}
-    if has_kinks:  # an error of e flips a share e of ReLU's slopes outright, which is an error of its root
+    if has_kinks:  # an error of e flips a share e of ReLU's derivatives outright, which is an error of its root
         bars |= dict.fromkeys(_FROM_GRADIENTS, bar._replace(floor=max(bar.floor, 1e-3), cap=math.sqrt(bar.cap)))
     if with_muon:  # it lifts a gradient's weakest directions to full size, and their errors with them
         bars["updates"] = bar._replace(cap=math.sqrt(bar.cap))

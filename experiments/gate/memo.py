@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from tenfold import storage
-from tenfold.backends.choices import _choices_made, _still_hold
-from tenfold.backends.device import kernel_switches
+from tenfold.backends.hardware.choices import _choices_made, _still_hold
+from tenfold.backends.hardware.device import kernel_switches
 from tenfold.backends.interface import Backend, Work
 from tenfold.errors import UserError
 from tenfold.experiments.gate import GateResult
 from tenfold.experiments.gate.judge import Check
-from tenfold.experiments.provenance import source_fingerprint, versions
-from tenfold.model.config import ModelConfig
+from tenfold.experiments.records.provenance import source_fingerprint, versions
+from tenfold.model.own.config import AnyConfig
 
 _FORMAT_VERSION = 1
 
@@ -24,7 +24,7 @@ class GateMemo:
 
     @classmethod
     def locate(
-        cls, workdir: Path, backend: Backend, config: ModelConfig, work: Work, options: dict[str, Any]
+        cls, workdir: Path, backend: Backend, config: AnyConfig, work: Work, options: dict[str, Any]
     ) -> "GateMemo":
         machine = [source_fingerprint(), versions(), backend.device.name, kernel_switches()]
         job = [backend.name, backend.precision, backend.provider(config, work), options, asdict(config), work]

@@ -1,18 +1,16 @@
-"""The trial in fp64, with written-out attention and the pure update rule, and no backend's trainer or decoder."""
+"""The trial in fp64, with unfused attention and the pure update rule, and no backend's trainer or decoder."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from tenfold.backends.device import Device
-from tenfold.backends.eager import set_attention
+from tenfold.backends.hardware.device import Device
 from tenfold.backends.interface import Batch, count_targets
-from tenfold.backends.update import MOMENTS, OptimizerConfig, adamw, clip_divisor, muon
+from tenfold.backends.optim.plan import plan_updates
+from tenfold.backends.optim.update import MOMENTS, OptimizerConfig, adamw, clip_divisor, muon
 from tenfold.experiments.gate.trial import Trial, _decoding_batch
-from tenfold.model.operations import IGNORE, written_out_attention
+from tenfold.model.operations import IGNORE, Operations, unfused_attention
 from tenfold.model.transformer import Transformer
 from tenfold.model.weights import build_model, parameter_count
 
@@ -22,7 +20,7 @@ _PIECE = 2**16  # values that a CPU updates at once, so that the temporaries sta
 
 
 def _model(trial: Trial, device: Device) -> Transformer:
-    return set_attention(build_model(trial.config, trial.weights, device.torch, torch.float64), written_out_attention)
+    return build_model(trial.config, trial.weights, device.torch, torch.float64, Operations(unfused_attention))
 
 
 def _keeping_place(trial: Trial, device: Device) -> torch.device:
@@ -84,10 +82,9 @@ def _training_reference(trial: Trial, device: Device, tune: Callable[[float], Tr
     with torch.no_grad():
         loss = torch.tensor([_mean_loss(model, trial.steps[-1][0], device)], dtype=torch.float64)
     reference = {"logits": {"logits": _logits(model, trial.probe.inputs, device, place)}, "loss": {"evaluation": loss}}
-    for block in model.blocks if len(model.blocks) > 2 else ():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    model = model.recomputing() if len(model.blocks) > 2 else model
     parameters = dict(model.named_parameters())
-    keys = trial.spec.optimizer.moment_keys(parameters)
+    keys = plan_updates(trial.config, trial.spec.optimizer).moment_keys
     moments = {key: torch.zeros_like(parameters[name], device=place) for key, name in keys.items()}
     losses, norms = [], []
     for update, (batches, lr) in enumerate(trial.steps, start=1):

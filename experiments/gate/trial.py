@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from tenfold.backends.interface import Backend, Batch, Evaluator, Shape, Trainer, TrainerSpec, TrainState
-from tenfold.backends.update import MOMENTS, OptimizerConfig
-from tenfold.model.config import ModelConfig
+from tenfold.backends.optim.update import MOMENTS, OptimizerConfig
 from tenfold.model.operations import IGNORE
+from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import Weights, parameter_count, parameter_shapes
 
 Observation = tuple[str, dict[str, Tensor]]  # a check's name, and its tensors by name
 
-_RATES = (1e-4, 3e-4, 2e-4)  # they change, so that a learning rate baked into a graph shows
+_LEARNING_RATES = (1e-4, 3e-4, 2e-4)  # they change, so that a learning rate baked into a graph shows
 _DECODED_TOKENS = 8
 _FEW = 3  # rows, micro-batches or distinct sequences: a first, a second and a later one
 _SHORT = 64
@@ -24,7 +24,7 @@ _MOST_LOGITS = 2**24
 
 @dataclass(frozen=True)
 class Trial:
-    config: ModelConfig
+    config: AnyConfig
     weights: Weights
     spec: TrainerSpec
     steps: list[tuple[list[Batch], float]]  # micro-batches and learning rate
@@ -53,7 +53,7 @@ class Trial:
 
 
 def make_trial(
-    config: ModelConfig,
+    config: AnyConfig,
     length: int,
     seed: int,
     activation_checkpointing: bool,
@@ -93,7 +93,7 @@ def make_trial(
     rule = OptimizerConfig(weight_decay=1.0, matrices=matrices)
     spec = TrainerSpec(tuple(dict.fromkeys(first)), rule, activation_checkpointing)
     weights = _random_weights(config, generator)
-    return Trial(config, weights, spec, list(zip(steps, _RATES, strict=True)), probe, rule.clip).tuned(0.04)
+    return Trial(config, weights, spec, list(zip(steps, _LEARNING_RATES, strict=True)), probe, rule.clip).tuned(0.04)
 
 
 def _from_first_weights(trial: Trial, weights: Weights) -> Trial:
@@ -114,7 +114,7 @@ def _in_pieces(trial: Trial, most_tokens: int) -> Trial:
     return replace(trial, steps=steps, spec=replace(trial.spec, shapes=tuple(dict.fromkeys(shapes))))
 
 
-def _random_weights(config: ModelConfig, generator: torch.Generator) -> Weights:
+def _random_weights(config: AnyConfig, generator: torch.Generator) -> Weights:
     """Every parameter matters: no bias is zero, no norm weight is one, and attention is far from uniform."""
     weights = {}
     for name, shape in parameter_shapes(config).items():

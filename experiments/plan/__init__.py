@@ -6,15 +6,17 @@ from dataclasses import asdict, replace
 
 import pandas as pd
 
-from tenfold.backends.device import GIB
-from tenfold.backends.probes import product_seconds
+from tenfold.backends.hardware.device import GIB
+from tenfold.backends.hardware.probes import matmul_seconds
+from tenfold.backends.optim.plan import plan_updates
 from tenfold.console import say
-from tenfold.experiments.cell import Cell
-from tenfold.experiments.kernels import bandwidth
 from tenfold.experiments.plan.cards import USUAL_BYTES_PER_FLOP, Card, load_cards
 from tenfold.experiments.plan.sample import Sample, take_sample
+from tenfold.experiments.running.cell import Cell
 from tenfold.experiments.settings import PlanConfig
-from tenfold.model.config import ModelConfig
+from tenfold.experiments.stages.kernels import bandwidth
+from tenfold.model.config import ModelConfig as ModelConfig
+from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import parameter_count
 from tenfold.pipeline.prepare import find_tokens
 from tenfold.pipeline.pretrain import DEFAULT_SEQUENCES, pretraining_job
@@ -76,14 +78,14 @@ def run_seconds(sample: Sample, steps: int, train: TrainConfig) -> float:
     return sample.startup_seconds + stepping + validations * sample.validation_seconds + saving
 
 
-def _bytes_per_flop(cell: Cell, config: ModelConfig, sample: Sample) -> float:
-    """What a step takes beyond its products, as memory traffic. A CPU or fp32 says nothing about a GPU in 16 bits."""
+def _bytes_per_flop(cell: Cell, config: AnyConfig, sample: Sample) -> float:
+    """What a step takes beyond its matmuls, as memory traffic. A CPU or fp32 says nothing about a GPU in 16 bits."""
     device = cell.backend.device
     if not device.is_gpu or cell.backend.precision not in ("bf16", "fp16"):
         return USUAL_BYTES_PER_FLOP
     device.release()
-    in_products = product_seconds(device, cell.backend.precision, 4096) / (2 * 4096**3)
-    return max(0.0, 1 / (sample.rate.median * config.flops_per_token()) - in_products) * bandwidth(device)
+    in_matmuls = matmul_seconds(device, cell.backend.precision, 4096) / (2 * 4096**3)
+    return max(0.0, 1 / (sample.rate.median * config.flops_per_token()) - in_matmuls) * bandwidth(device)
 
 
 def _figure(value: float) -> str:
@@ -106,11 +108,12 @@ def _here(sample: Sample, hours: float, plan: PlanConfig) -> Iterator[str]:
     )
 
 
-def _projected(card: Card, cell: Cell, config: ModelConfig, hours: tuple[float, float]) -> dict[str, str]:
+def _projected(card: Card, cell: Cell, config: AnyConfig, hours: tuple[float, float]) -> dict[str, str]:
     def scaled(factor: float) -> str:
         return " to ".join(_figure(factor * bound) for bound in hours)
 
-    room, tariff = (card.memory_gib - 1) * GIB - 16 * parameter_count(config), cell.settings.plan.price_per_kwh
+    state_bytes = plan_updates(config, cell.settings.optimizer).device_bytes
+    room, tariff = (card.memory_gib - 1) * GIB - state_bytes, cell.settings.plan.price_per_kwh
     needs = [config.context * cell.backend.activation_bytes(config, recomputes) for recomputes in (False, True)]
     row = {"Card": card.name, "GiB": f"{card.memory_gib:g}"}
     if room < min(needs):

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tenfold.backends.device import GIB
+from tenfold.backends.hardware.device import GIB
+from tenfold.backends.hardware.ranks import Ranks
 from tenfold.backends.interface import TrainState
-from tenfold.backends.ranks import Ranks
-from tenfold.experiments.cell import Cell
-from tenfold.experiments.timing import Rate, median_rate
+from tenfold.experiments.records.timing import Rate, median_rate
+from tenfold.experiments.running.cell import Cell
 from tenfold.pipeline.checkpoint import Progress, save_checkpoint
 from tenfold.pipeline.training.curves import Curves
 from tenfold.pipeline.training.fitting import fit_trainer, require_room_for_state
 from tenfold.pipeline.training.job import Job, TrainResult
-from tenfold.pipeline.training.sitting import Sitting
+from tenfold.pipeline.training.session import Session
 
 _FEWEST_STEPS = 5
 
@@ -41,7 +41,7 @@ def _timed(work: Callable[[], object]) -> float:
 
 def take_sample(cell: Cell, job: Job) -> Sample:
     backend, data = cell.backend, job.data
-    require_room_for_state(backend, job.model)
+    require_room_for_state(backend, job.model, job.optimizer)
     started = time.perf_counter()
     state, gate = TrainState(job.starting_weights()), cell.training_gate(job.model)
     startup = time.perf_counter() - started
@@ -52,10 +52,10 @@ def take_sample(cell: Cell, job: Job) -> Sample:
         # The loop's own step, since its logging is a tenth of a small model's.
         gentle = replace(job, train=replace(job.train, lr=job.default_lr / 10, decay="constant", warmup_steps=0))
         result = TrainResult(first_step=1, last_step=0, total_steps=1)
-        sitting, seconds = Sitting(gentle, job.lineage, fitted, curves, result, 0, Ranks()), result.step_seconds
+        session, seconds = Session(gentle, job.lineage, fitted, curves, result, 0, Ranks()), result.step_seconds
         with cell.meter.running():
             while len(seconds) < _FEWEST_STEPS or time.perf_counter() - stepping < cell.settings.plan.seconds:
-                sitting.step()
+                session.step()
     rate = median_rate([data.tokens_per_step] * len(seconds), seconds)
     assert rate is not None
     sensed = cell.meter.figures(*result.stepping, rate.median)

@@ -10,12 +10,12 @@ from tenfold import storage
 from tenfold.console import say
 from tenfold.errors import require
 from tenfold.experiments.records import Record, records_by_path
+from tenfold.experiments.records.summary import text_csv, write_summary
 from tenfold.experiments.report.pages import METHOD, Section, html, markdown
 from tenfold.experiments.report.plots import plots
 from tenfold.experiments.report.speeds import is_cpu
 from tenfold.experiments.report.tables import TABLE_NAMES, tables
 from tenfold.experiments.report.verdict import training_race, verdict
-from tenfold.experiments.summary import text_csv, write_summary
 
 PAGE = "report.html"
 

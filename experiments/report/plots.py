@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from tenfold.experiments.records import Record
 from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import Ratio, interval, label, leading, rung_name, speed
-from tenfold.experiments.report.tables import TIMED_STAGES, newest_profiles, newest_races
+from tenfold.experiments.report.tables import newest_profiles, newest_races
 from tenfold.experiments.report.verdict import longest_ladder, training_race
+from tenfold.experiments.stages import stages_that
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#999999", "#d55e00", "#000000"]
@@ -69,7 +70,8 @@ def _ladder(records: Sequence[Record]) -> Figure | None:
 
 def _speeds(records: Sequence[Record]) -> Figure | None:
     chosen = [
-        leading([race for race in newest_races(records, stage) if len(race.counted) > 1]) for stage in TIMED_STAGES
+        leading([race for race in newest_races(records, stage) if len(race.counted) > 1])
+        for stage in stages_that(lambda stage: stage.is_timed)
     ]
     if not (shown := [race for race in chosen if race]):
         return None

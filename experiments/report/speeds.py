@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tenfold import storage
+from tenfold.backends.registry import backend_info
 from tenfold.experiments.records import Record, _conditions, with_muon
-
-PYTORCH_BACKENDS = ("naive", "eager", "compile", "triton")
 
 
 def is_right(record: Record) -> bool:
@@ -130,7 +129,7 @@ class Race:
         return max(self.counted, key=speed, default=None)
 
     def best_pytorch(self, precision: str) -> Record | None:
-        paths = (r for r in self.counted if r.backend in PYTORCH_BACKENDS and "attention=mojo" not in r.variant)
+        paths = (r for r in self.counted if backend_info(r.backend).is_pytorch and "attention=mojo" not in r.variant)
         return max((record for record in paths if record.precision == precision), key=speed, default=None)
 
     @property

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from tenfold.experiments.records import Record, _power_figure
+from tenfold.experiments.records.timing import median_rate
 from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import (
     Race,
@@ -22,9 +23,8 @@ from tenfold.experiments.report.speeds import (
     speed,
 )
 from tenfold.experiments.report.verdict import longest_ladder
-from tenfold.experiments.timing import median_rate
+from tenfold.experiments.stages import stages_that
 
-TIMED_STAGES = ("pretrain", "sft", "evaluate", "infer")
 _CALL = "ms a call, with its launch"
 Rows = list[dict[str, Any]]
 
@@ -108,7 +108,7 @@ def _speeds(records: Sequence[Record]) -> Rows:
             if counts(record)
             else "does not count",
         }
-        for stage in TIMED_STAGES
+        for stage in stages_that(lambda stage: stage.is_timed)
         for _, same_work in itertools.groupby(newest_races(records, stage), key=lambda race: race.work)
         for number, race in enumerate(same_work, start=1)
         for record in race.records
@@ -131,7 +131,7 @@ def _time_to_loss(records: Sequence[Record]) -> Rows:
         {
             "Model": learning.learner(run),
             "Backend": label(run),
-            "Peak rate": f"{run.metrics['lr']:.2g}",
+            "Peak learning rate": f"{run.metrics['lr']:.2g}",
             "Tokens": f"{learning.tokens(run):,}",
             "Passes over the text": f"{run.metrics['epochs']:.2g}",
             "Tokens/s": _tokens_per_s(run),

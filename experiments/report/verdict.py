@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tenfold.backends.registry import all_backends, backend_info
 from tenfold.experiments.records import REMEDIED, Record
 from tenfold.experiments.report import learning
 from tenfold.experiments.report.speeds import (
@@ -78,7 +79,7 @@ def _ten_times(race: Race) -> Finding:
     naive, best = _ends(race)
     gain = Ratio(best, naive)
     answer = "Yes" if gain.low >= _GOAL else "No" if gain.high < _GOAL else "Too close to call"
-    baseline = "naive, which is plain PyTorch in fp32 with written-out attention"
+    baseline = "naive, which is plain PyTorch in fp32 with unfused attention"
     if best is naive or gain.is_tie:
         return Finding("Ten times?", f"{answer}. For {race.work}, nothing is clearly faster than {baseline}.")
     return Finding(
@@ -181,7 +182,7 @@ def _ceiling(race: Race, records: Sequence[Record]) -> Finding:
 
 def _payback(quoted: Race, records: Sequence[Record]) -> Finding:
     topic = "When compiling pays back"
-    if _ends(quoted)[1].backend in ("naive", "eager"):
+    if not backend_info(_ends(quoted)[1].backend).compiles:
         return Finding(topic, "The fastest path compiles nothing.")
     timed = [race for race in _of_same_model(quoted, records) if "cold_startup_seconds" in _ends(race)[1].metrics]
     race = leading([race for race in timed if race.work == quoted.work] or timed) or quoted
@@ -201,7 +202,7 @@ def _payback(quoted: Race, records: Sequence[Record]) -> Finding:
 def _command(race: Race) -> Finding:
     """Of paths that tie, the one that needs least."""
     _, best = _ends(race)
-    order = ("eager", "compile", "triton", "max", "naive")
+    order = [info.name for info in sorted(all_backends(), key=lambda info: info.is_baseline)]
     tied = [record for record in race.counted if Ratio(best, record).is_tie and record.backend in order] or [best]
     choice = min(tied, key=lambda r: (bool(r.variant), order.index(r.backend) if r.backend in order else 0, -speed(r)))
     words = ["tenfold", "stage=pretrain", f"model={choice.model}", f"backend={choice.backend}"]

@@ -11,10 +11,15 @@ from tenfold.model.config import ModelConfig
 from tenfold.model.huggingface import llama
 from tenfold.model.huggingface.files import CONFIG, read_all_tensors, reading
 from tenfold.model.huggingface.gpt2 import as_gpt2, load_gpt2, read_gpt2_config
-from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.config import AnyConfig, OpaqueConfig
 from tenfold.model.weights import Weights
 
 __all__ = ["as_gpt2", "as_transformers", "load_gpt2", "read_config", "read_gpt2_config", "read_weights"]
+
+_SWITCHES = {  # those that the export knows of. A newer one must not be lost on the way
+    *("kv_heads", "mlp_width", "positions=rotary", "rotary_base", "norm=rmsnorm", "norm_eps", "qk_norm"),
+    *("mlp=swiglu", "mlp=relu2", "bias", "tied_embeddings"),
+}
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -32,10 +37,12 @@ def read_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
     return weights | {"position_embedding.weight": weights["position_embedding.weight"][: config.context].clone()}
 
 
-def as_transformers(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def as_transformers(config: AnyConfig, weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The content of config.json and model.safetensors, for whichever of transformers' classes computes the same."""
-    if isinstance(config, OwnConfig):
+    if isinstance(config, OpaqueConfig):
         raise UnsupportedError("transformers has no class for your own model. Use export.format=onnx.")
+    if unknown := config.switches() - _SWITCHES:
+        raise UnsupportedError(f"transformers has no equivalent of model.{min(unknown)}. Use export.format=onnx.")
     if config.positions == "rotary":
         needed = replace(config, norm="rmsnorm")
     else:

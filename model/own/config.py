@@ -1,12 +1,11 @@
-"""The `own.*` keys, and the config that stands for a user's model wherever ours would have one."""
+"""The `own.*` keys, and the config of a model that backends can only run or trace whole."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 from tenfold.errors import require, require_positive
-from tenfold.model.config import ModelConfig
+from tenfold.model.config import ModelConfig, _differences, _flops_per_token
 from tenfold.model.own.inspection import Facts, facts_of
-from tenfold.model.own.source import Recipe, name_file, named_file
+from tenfold.model.own.source import Recipe, fingerprint, named_file
 
 
 @dataclass(frozen=True)
@@ -24,14 +23,20 @@ class OwnSettings:
 
 
 @dataclass(frozen=True)
-class OwnConfig(ModelConfig):
-    """Its sizes are what inspection found, and its switches mean nothing."""
+class OpaqueConfig:
+    """A user's module. Its sizes are what inspection found, and it has none of our switches."""
 
-    file: str = ""  # the name alone
-    factory: str = ""
-    arguments: str = ""
-    multiplied: int = 0
-    dropout: bool = True  # the gate turns it off, since no two backends draw alike
+    name: str
+    layers: int
+    width: int
+    heads: int
+    context: int
+    vocab_size: int
+    file: str  # the name alone
+    factory: str
+    arguments: str
+    multiplied: int  # parameters in matmuls
+    with_dropout: bool = field(default=True, kw_only=True)
 
     @property
     def recipe(self) -> Recipe:
@@ -45,27 +50,43 @@ class OwnConfig(ModelConfig):
     def matmul_parameters(self) -> int:
         return self.multiplied
 
-    def differences(self, other: ModelConfig) -> list[str]:
-        if not isinstance(other, OwnConfig):
-            return [f"model is the one in {self.file}, not {other.name}"]
-        keys = {f"model.{name} ": f"own.{name} " for name in ("file", "factory", "arguments", "context")}
-        return [
-            next((text.replace(ours, key) for ours, key in keys.items() if text.startswith(ours)), text)
-            for text in super().differences(other)
-        ]
+    @property
+    def has_kinks(self) -> bool:
+        return self.facts.has_kinks
+
+    @property
+    def unfused_at(self) -> tuple[str, ...]:
+        return self.facts.written_out
+
+    @property
+    def sizes(self) -> ModelConfig:
+        """Our model at the same sizes, for single kernels."""
+        return ModelConfig(self.name, self.layers, self.width, self.heads, self.context, self.vocab_size)
+
+    def flops_per_token(self) -> int:
+        return _flops_per_token(self)
+
+    def differences(self, other: object) -> list[str]:
+        if not isinstance(other, OpaqueConfig):
+            return [f"model is the one in {self.file}, not {getattr(other, 'name', other)}"]
+        keys = ("file ", "factory ", "arguments ", "context ")
+        return [f"{'own' if text.startswith(keys) else 'model'}.{text}" for text in _differences(self, other)]
+
+    def code_version(self) -> str:
+        """It refuses a file that the user has not named."""
+        return fingerprint(self.recipe.path)
+
+    def for_checking(self, most_layers: int | None = None) -> "OpaqueConfig":
+        """It has no layers to leave out. No two backends draw alike, so dropout is off."""
+        return replace(self, with_dropout=False)
+
+    def holding(self, tokens: int) -> "OpaqueConfig":
+        require(
+            tokens <= self.vocab_size,
+            f"Your model has {self.vocab_size:,} logits, and the tokenizer {tokens:,} tokens. "
+            "Set data.tokenizer to your own, or change data.vocab_size or own.arguments.",
+        )
+        return self
 
 
-def describe(own: OwnSettings) -> OwnConfig:
-    """Imports the file, and lets checkpoints of that name use it."""
-    path = name_file(own.file or "")
-    recipe = Recipe(path, own.factory or "", own.arguments or "")
-    facts = facts_of(recipe, own.context)
-    sizes = facts.layers, facts.width, facts.heads, facts.context, facts.vocab_size
-    return OwnConfig(
-        own.factory or Path(path).stem,
-        *sizes,
-        file=path.name,
-        factory=recipe.factory,
-        arguments=recipe.arguments,
-        multiplied=facts.multiplied,
-    )
+AnyConfig = ModelConfig | OpaqueConfig

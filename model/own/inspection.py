@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tenfold.errors import UserError, require
 from tenfold.model.own.source import Recipe, construct, explained, fingerprint, place_in
+from tenfold.model.parameters import Parameter, roles_in
 
 _CONTEXT_NAMES = (
     *("context", "context_length", "context_size", "block_size", "n_positions", "n_ctx", "max_position_embeddings"),
@@ -51,11 +52,12 @@ class Facts:
     blocks: str  # the name of its list of repeated layers, or empty
     layers: int
     shapes: dict[str, torch.Size]  # of the parameters that train, so without frozen and unused ones
-    multiplied: int  # parameters in products
+    multiplied: int  # parameters in matmuls
     token_bytes: int  # kept for the backward pass in fp32, at the full context
     is_random: bool  # in training, as with dropout
     written_out: tuple[str, ...]  # the lines where attention's scores are stored
-    has_kinks: bool  # as ReLU has, where a rounding flips a slope
+    has_kinks: bool  # as ReLU has, where a rounding flips a derivative
+    parameters: dict[str, Parameter] = field(default_factory=dict)  # all of them
 
 
 _inspected: dict[tuple[Recipe, int | None, str], Facts] = {}
@@ -110,7 +112,10 @@ def _inspect(recipe: Recipe, asked: int | None) -> Facts:
         token_bytes,
         is_random,
     )
-    return Facts(calling, *found, tuple(watcher.written_out), watcher.has_kinks)
+    widest = [part for part in module.modules() if isinstance(part, nn.Linear) and part.out_features == vocab_size]
+    roles = roles_in(module, widest[-1] if widest else None)
+    parameters = {name: Parameter(p.shape, roles[name], name in shapes) for name, p in module.named_parameters()}
+    return Facts(calling, *found, tuple(watcher.written_out), watcher.has_kinks, parameters)
 
 
 def _tokens(length: int) -> Tensor:

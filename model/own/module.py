@@ -2,27 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from tenfold.model.operations import summed_cross_entropy
-from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.config import OpaqueConfig
 from tenfold.model.own.source import construct, explained
 
 
-class OwnModel(nn.Module):
+class OpaqueModel(nn.Module):
     """It has no cache and no hidden state to hand on, so `hidden` is the tokens themselves."""
 
     def __init__(
-        self, config: OwnConfig, weights: Mapping[str, Tensor], device: torch.device | str, dtype: torch.dtype
+        self, config: OpaqueConfig, weights: Mapping[str, Tensor], device: torch.device | str, dtype: torch.dtype
     ) -> None:
         super().__init__()
         torch.backends.mha.set_fastpath_enabled(False)  # it is for inference, is not traceable, and would run unchecked
         self.config, self.facts, self.path = config, config.facts, config.recipe.path
-        self.inner = construct(config.recipe, seed=0).to(device, dtype).train(config.dropout)
+        self.inner = construct(config.recipe, seed=0).to(device, dtype).train(config.with_dropout)
         for name, parameter in self.inner.named_parameters():
             parameter.requires_grad_(name in self.facts.shapes)
             if name in weights:
@@ -33,6 +35,19 @@ class OwnModel(nn.Module):
                     vars(part)[name] = value.to(device, dtype if value.is_floating_point() else None)
         self.run: Callable[..., Tensor] = self.plain
 
+    def lowered(self, lower: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> "OpaqueModel":
+        """From now on it runs what a backend makes of `plain`."""
+        self.run = lower(self.plain)
+        return self
+
+    def recomputing(self) -> "OpaqueModel":
+        """With activation checkpointing. Their code calls its blocks itself, so there is no way in but `forward`."""
+        for block in self.blocks:
+            block.forward = partial(
+                checkpoint, block.forward, use_reentrant=False, preserve_rng_state=self.facts.is_random
+            )
+        return self
+
     @property
     def blocks(self) -> list[nn.Module]:
         return list(self.inner.get_submodule(self.facts.blocks).children()) if self.facts.blocks else []
@@ -41,7 +56,7 @@ class OwnModel(nn.Module):
         return ((name, p) for name, p in self.inner.named_parameters() if name in self.facts.shapes)
 
     def plain(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The logits, or with targets the summed loss. A backend may put its compiled form in `run`."""
+        """The logits, or with targets the summed loss."""
         logits = self.facts.calling.logits(self.inner, tokens)
         return logits if targets is None else summed_cross_entropy(logits, targets)
 

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from tenfold.errors import require
-from tenfold.model.own.config import OwnConfig
+from tenfold.model.own.config import OpaqueConfig
 from tenfold.model.own.source import construct
 
 
-def initial_own_weights(config: OwnConfig, seed: int) -> dict[str, Tensor]:
+def initial_own_weights(config: OpaqueConfig, seed: int) -> dict[str, Tensor]:
     made = dict(construct(config.recipe, seed).named_parameters())
     return {name: made[name].detach() for name in config.facts.shapes}
 
 
-def matched_weights(config: OwnConfig, stored: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
+def matched_weights(config: OpaqueConfig, stored: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
     """Takes off the prefixes of DataParallel and torch.compile, and finds a tied matrix under either of its names."""
     module, shapes = construct(config.recipe, seed=0), config.facts.shapes
     made, weights = module.state_dict(keep_vars=True) | dict(module.named_buffers()), {}

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tenfold.errors import UserError
 from tenfold.pipeline.corpus.reader import Document, Record, read_document
 from tenfold.pipeline.interrupts import exit_with_parent
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.tokens.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
 

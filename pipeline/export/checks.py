@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tenfold.backends.device import open_device
+from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Decoder, Evaluator
-from tenfold.backends.torch_evaluator import TorchEvaluator
+from tenfold.backends.pytorch.evaluator import TorchEvaluator
 from tenfold.errors import UserError
 from tenfold.model.transformer import Transformer
 from tenfold.model.weights import Weights, build_model
@@ -121,7 +121,7 @@ def _differences(decoder: Decoder, pytorch: Evaluator, tokens: Tensor) -> list[D
 
 
 def _refuse_fp16_overflow(model: Transformer) -> None:
-    """ONNX Runtime's CPU provider widens fp16 products, so it would hide an overflow that a GPU then meets."""
+    """ONNX Runtime's CPU provider widens fp16 matmuls, so it would hide an overflow that a GPU then meets."""
 
     def watch(name: str, *tensors: Tensor) -> None:
         largest = max(float(tensor.abs().max()) for tensor in tensors)

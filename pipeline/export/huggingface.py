@@ -23,7 +23,7 @@ from tenfold.pipeline.export.card import transformers_card
 from tenfold.pipeline.export.checks import LIMITS, Difference, Report, WrongExportError, difference, probe_tokens
 from tenfold.pipeline.export.folder import replacing
 from tenfold.pipeline.infer import InferConfig
-from tenfold.pipeline.tokenizer import FILE_NAME, Tokenizer
+from tenfold.pipeline.tokens.tokenizer import FILE_NAME, Tokenizer
 
 _CHECKED_TOKENS = 512
 _CHECKED_TEXT = "Question: Who won in Köln, 1998?\nAnswer: Nobody."

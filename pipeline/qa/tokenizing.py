@@ -6,7 +6,7 @@ import numpy as np
 
 from tenfold.pipeline.qa.examples import Example
 from tenfold.pipeline.qa.template import Template
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.tokens.tokenizer import Tokenizer
 from tenfold.pipeline.training.batches import Row
 
 

@@ -12,7 +12,7 @@ class TrainConfig:
     steps: int | None = None
     tokens: float | None = None
     epochs: float | None = None
-    max_hours: float | None = None  # of this sitting; the same command carries on
+    max_hours: float | None = None  # of this session; the same command carries on
 
     tokens_per_step: int | None = None  # unset: 16 sequences in pretraining, about 32 examples in fine-tuning
     micro_batch: int | None = None  # sequences at once; unset: as many as fit

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tenfold.backends.device import GIB, Device, is_out_of_memory
+from tenfold.backends.hardware.device import GIB, Device, is_out_of_memory
 from tenfold.backends.interface import Backend, Batch, Parallel, Shape, Trainer, TrainerSpec, TrainState, ranks_of
-from tenfold.backends.update import OptimizerConfig
+from tenfold.backends.optim.plan import plan_updates
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.console import say
 from tenfold.errors import UserError
-from tenfold.model.config import ModelConfig
-from tenfold.model.weights import Weights, parameter_count
+from tenfold.model.own.config import AnyConfig
+from tenfold.model.weights import Weights
 from tenfold.pipeline.training.batches import Rows, micro_batches, micro_shape
 from tenfold.pipeline.training.config import TrainConfig
 
-_STATE_BYTES_PER_PARAMETER = 16  # weight, gradient and two moments in fp32
 _HEADROOM = 0.95
 # More gains a CPU nothing. With a fixed size, free memory rarely decides the order of sums, and so the bits.
 _CPU_MICRO_TOKENS = 2048
@@ -34,15 +34,15 @@ class FittedTrainer:
         return [batch for rows, length in groups for batch in micro_batches(rows, self.shapes[length])]
 
 
-def _state_bytes(backend: Backend, model: ModelConfig) -> int:
+def _state_bytes(backend: Backend, model: AnyConfig, optimizer: OptimizerConfig | None) -> int:
     share = backend.state_share if isinstance(backend, Parallel) else 1
-    return int(share * _STATE_BYTES_PER_PARAMETER * parameter_count(model))
+    return int(share * plan_updates(model, optimizer or OptimizerConfig()).device_bytes)
 
 
-def require_room_for_state(backend: Backend, model: ModelConfig) -> None:
+def require_room_for_state(backend: Backend, model: AnyConfig, optimizer: OptimizerConfig | None = None) -> None:
     """Checked before any weights are made, since merely making too many can get the process killed."""
     backend.device.release()
-    free, needed = backend.device.free_bytes(), _state_bytes(backend, model)
+    free, needed = backend.device.free_bytes(), _state_bytes(backend, model, optimizer)
     if needed > free:
         raise _out_of_memory(backend, free, needed, [])
 
@@ -55,10 +55,12 @@ class _Room(NamedTuple):
     tokens: int  # that fit at once, by the estimate
 
 
-def _room(backend: Backend, model: ModelConfig, steps: Sequence[Shape], train: TrainConfig) -> _Room:
+def _room(
+    backend: Backend, model: AnyConfig, steps: Sequence[Shape], train: TrainConfig, optimizer: OptimizerConfig
+) -> _Room:
     backend.device.release()
     ranks = ranks_of(backend)
-    free, fixed = int(min(ranks.gather(backend.device.free_bytes()))), _state_bytes(backend, model)
+    free, fixed = int(min(ranks.gather(backend.device.free_bytes()))), _state_bytes(backend, model, optimizer)
     per_token = backend.activation_bytes(model, train.activation_checkpointing)
     shares = [Shape(-(-step.rows // ranks.size), step.length) for step in steps]
     return _Room(shares, free, fixed, per_token, int(_HEADROOM * (free - fixed) / per_token))
@@ -69,15 +71,17 @@ def _micro_shapes(steps: Sequence[Shape], tokens: int, train: TrainConfig, devic
     return {step.length: micro_shape(step, train.micro_batch or tokens // step.length) for step in steps}
 
 
-def _likely_shapes(backend: Backend, model: ModelConfig, steps: Sequence[Shape], train: TrainConfig) -> list[Shape]:
+def _likely_shapes(
+    backend: Backend, model: AnyConfig, steps: Sequence[Shape], train: TrainConfig, optimizer: OptimizerConfig
+) -> list[Shape]:
     """Those that `fit_trainer` would try first."""
-    room = _room(backend, model, steps, train)
+    room = _room(backend, model, steps, train, optimizer)
     return list(_micro_shapes(room.steps, room.tokens, train, backend.device).values())
 
 
 def fit_trainer(
     backend: Backend,
-    model: ModelConfig,
+    model: AnyConfig,
     state: TrainState,
     steps: Sequence[Shape],
     train: TrainConfig,
@@ -87,7 +91,7 @@ def fit_trainer(
 ) -> FittedTrainer:
     """Estimate, then try. A trainer claims its memory as it is built, so a wrong estimate only costs another try."""
     device, longest, ranks = backend.device, max(shape.length for shape in steps), ranks_of(backend)
-    steps, free, fixed, per_token, tokens = _room(backend, model, steps, train)
+    steps, free, fixed, per_token, tokens = _room(backend, model, steps, train, optimizer)
     # A CPU gives no error to catch: the kernel kills the process, so the estimate has to decide.
     least = longest * min(train.micro_batch or 1, max(shape.rows for shape in steps))
     fixes = ["unset train.micro_batch"] if (train.micro_batch or 1) > 1 else []

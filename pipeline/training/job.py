@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tenfold.backends.interface import Shape
-from tenfold.backends.update import OptimizerConfig
-from tenfold.model.config import ModelConfig
+from tenfold.backends.optim.update import OptimizerConfig
+from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import Weights
 from tenfold.pipeline.checkpoint import Lineage
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.tokens.tokenizer import Tokenizer
 from tenfold.pipeline.training.batches import TrainingData
 from tenfold.pipeline.training.config import TrainConfig, _warmup_steps
 from tenfold.pipeline.workdir import RunFolder
@@ -29,7 +29,7 @@ class Job:
     default_lr: float
 
     @property
-    def model(self) -> ModelConfig:
+    def model(self) -> AnyConfig:
         return self.lineage.model
 
     def update_settings(self, total_steps: int) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Job:
 
 @dataclass
 class TrainResult:
-    first_step: int  # the first step of this sitting, from 1
+    first_step: int  # the first step of this session, from 1
     last_step: int
     total_steps: int
     checkpoint: Path | None = None

@@ -18,7 +18,7 @@ from tenfold.pipeline.training.curves import Curves, NoCurves
 from tenfold.pipeline.training.fitting import FittedTrainer, Gate, fit_trainer, require_room_for_state
 from tenfold.pipeline.training.job import Job, TrainResult
 from tenfold.pipeline.training.saving import _require_disk_room
-from tenfold.pipeline.training.sitting import Sitting
+from tenfold.pipeline.training.session import Session
 
 __all__ = ["Job", "TrainResult", "train"]
 
@@ -46,7 +46,7 @@ def train(
         progress = latest.progress if latest else Progress()
         result = TrainResult(progress.step + 1, progress.step, _total_steps(job, progress))
         result.checkpoint = latest.folder if latest else None
-        require_room_for_state(backend, job.model)
+        require_room_for_state(backend, job.model, job.optimizer)
         state = latest.train_state() if latest else TrainState(job.starting_weights())
         if progress.step >= result.total_steps:
             if ranks.leads:
@@ -57,7 +57,7 @@ def train(
             )
             return result
         if job.train.save and not job.train.benchmark_seconds and ranks.leads:
-            _require_disk_room(job, state, result)
+            _require_disk_room(job, result)
         before_start()
         if latest:
             say(f"Resuming from {latest.folder}.{_changes(progress.settings, job.update_settings(result.total_steps))}")
@@ -71,10 +71,10 @@ def train(
         result.startup_seconds, result.micro_shapes = fitted.startup_seconds, list(fitted.shapes.values())
         curves = Curves(job.run.path / "tensorboard", progress.step + 1 if latest else 0) if ranks.leads else NoCurves()
         lineage, refit = latest.lineage if latest else job.lineage, partial(_refit, backend, job, fitted.shapes)
-        sitting = Sitting(job, lineage, fitted, curves, result, progress.position, ranks, refit, progress.passed_over)
+        session = Session(job, lineage, fitted, curves, result, progress.position, ranks, refit, progress.passed_over)
         del state, fitted  # a rollback must be able to free them
         with closing(curves), deferred_signals() as stop:
-            sitting.run(stop, deadline)
+            session.run(stop, deadline)
         return result
 
 

@@ -6,9 +6,10 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from tenfold.backends.device import GIB
+from tenfold.backends.hardware.device import GIB
+from tenfold.backends.hardware.ranks import Ranks
 from tenfold.backends.interface import Trainer, TrainState
-from tenfold.backends.ranks import Ranks
+from tenfold.backends.optim.plan import plan_updates
 from tenfold.console import say
 from tenfold.errors import require
 from tenfold.pipeline.checkpoint import Lineage, Progress, save_checkpoint
@@ -51,11 +52,9 @@ class _Saver:
             self.result.checkpoint = pending.result()
 
 
-def _require_disk_room(job: Job, state: TrainState, result: TrainResult) -> None:
+def _require_disk_room(job: Job, result: TrainResult) -> None:
     """A new checkpoint is whole before the oldest goes, and the best may be yet another."""
-    config, weights = job.train, state.weights
-    tensors = [*weights, *job.optimizer.moment_keys(weights).values()]
-    size = sum(4 * weights[name].numel() for name in tensors) + len(job.tokenizer.definition)
+    config, size = job.train, plan_updates(job.model, job.optimizer).checkpoint_bytes + len(job.tokenizer.definition)
     held, free = len(job.run.checkpoint_folders()), shutil.disk_usage(job.run.path).free
     by_steps = math.ceil(result.total_steps / config.save_every) - result.last_step // config.save_every
     least, most = (max(1, count) * size for count in (min(by_steps, config.keep + 1 - held), config.keep + 2 - held))

@@ -8,9 +8,9 @@ import torch
 
 from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, STYLES, backends, random_weights
 from tenfold.backends import create_backend
-from tenfold.backends.device import open_device
+from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
-from tenfold.backends.update import OptimizerConfig
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.errors import UnavailableError, UnsupportedError
 from tenfold.experiments.gate import run_gate
 from tenfold.model.operations import IGNORE
@@ -169,6 +169,20 @@ def test_a_batch_decodes_to_the_last_slot_and_no_further(name, device):
     torch.testing.assert_close(torch.stack(logits, 1), build_model(GPT2_STYLE, WEIGHTS)(tokens), atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="is full"):
         decoder.decode(tokens[:, 0])
+
+
+@every_backend
+def test_prompts_of_unequal_length_each_go_on_from_their_own_end(name, device):
+    weights, lengths = random_weights(LLAMA_STYLE), torch.tensor([9, 1, 5])
+    tokens, rows = torch.randint(101, (3, 11), generator=torch.Generator().manual_seed(0)), torch.arange(3)
+    decoder = installed_backend(name, device).decoder(LLAMA_STYLE, weights, batch=3)
+    padded = tokens[:, :9].masked_fill(torch.arange(9) >= lengths[:, None], 0)
+    found = [decoder.prefill(padded, lengths).to("cpu", copy=True)]
+    found += [decoder.decode(tokens[rows, lengths + step]).to("cpu", copy=True) for step in range(2)]
+    whole = build_model(LLAMA_STYLE, weights)(tokens)
+    torch.testing.assert_close(found, [whole[rows, lengths + step - 1] for step in range(3)], atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="between 1 and 9"):
+        decoder.prefill(padded, lengths + 1)
 
 
 @every_backend

@@ -7,7 +7,7 @@ import torch
 
 from support import DEVICES, GPT2_STYLE, OTHER_STYLE, needs_triton
 from tenfold.backends import create_backend
-from tenfold.backends.device import open_device
+from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Batch, Rounding, Shape, TrainerSpec, TrainState
 from tenfold.experiments.gate import run_gate
 from tenfold.model.weights import initial_weights
@@ -28,12 +28,12 @@ def failed(device, config):
 
 
 def test_it_is_as_far_from_fp64_as_its_emulation_and_a_wrong_scale_is_further(device, monkeypatch):
-    from tenfold.backends.triton.kernels.fp8 import SCALE, Twin
+    from tenfold.backends.triton.kernels.fp8 import SCALE, Fp8Copy
 
     found = checks(device, ONE_LAYER)
     assert all(check.passed for check in found.values()), found
     assert found["gradients"].error > 0.5 * found["gradients"].eager_error > 2e-3  # both did run in 8 bits
-    monkeypatch.setattr(Twin, "scale", property(lambda twin: 1.1 * twin.state[SCALE]))
+    monkeypatch.setattr(Fp8Copy, "scale", property(lambda twin: 1.1 * twin.state[SCALE]))
     assert "gradients" in failed(device, ONE_LAYER)
 
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,12 +7,14 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from support import GPT2_STYLE, random_weights
 from tenfold.backends import create_backend
-from tenfold.backends.device import is_out_of_memory, open_device
+from tenfold.backends.decoding.sampling import Sampling, sample
+from tenfold.backends.hardware.device import is_out_of_memory, open_device
 from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState
-from tenfold.backends.loss_scale import LossScale
-from tenfold.backends.sampling import Sampling, sample
-from tenfold.backends.update import OptimizerConfig, adamw, muon
+from tenfold.backends.optim.loss_scale import LossScale
+from tenfold.backends.optim.plan import plan_updates
+from tenfold.backends.optim.update import OptimizerConfig, adamw, muon
 from tenfold.errors import UnavailableError, UnsupportedError
+from tenfold.pipeline.generation import generate, generate_rows
 
 
 def test_the_pure_update_rule_is_pytorchs_adamw():
@@ -92,3 +95,45 @@ def test_the_allocators_own_error_counts_as_out_of_memory():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**58, dtype=torch.uint8)
     assert is_out_of_memory(caught.value) and not is_out_of_memory(RuntimeError("shapes differ"))
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.7, 5, 0.9)])
+def test_each_row_is_sampled_with_its_own_draw(sampling):
+    logits, draws = torch.randn(1, 12, generator=torch.Generator().manual_seed(0)), torch.tensor([0.01, 0.5, 0.99])
+    together = sample(logits.expand(3, -1), draws, sampling).tolist()
+    assert together == [int(sample(logits, draw, sampling)) for draw in draws.tolist()] and len(set(together)) > 1
+
+
+def test_rows_that_are_generated_together_write_what_each_does_alone():
+    backend, weights = create_backend("eager", open_device("cpu")), random_weights(GPT2_STYLE)
+    prompts, words = [[5, 6, 7, 8], [9], [3, 4]], SimpleNamespace(size=101, end_id=-1)
+
+    def alone(prompt):
+        return list(generate(backend.decoder(GPT2_STYLE, weights), words, prompt, 6, Sampling()))
+
+    words.end_id = alone(prompts[0])[0]  # so that one row ends at once
+    steps = list(generate_rows(backend.decoder(GPT2_STYLE, weights, 3), words, prompts, 6, Sampling()))
+    assert [[token for token in row if token is not None] for row in zip(*steps, strict=True)] == [*map(alone, prompts)]
+    same = generate_rows(
+        backend.decoder(GPT2_STYLE, weights, 3),
+        words,
+        [[9]] * 3,
+        6,
+        Sampling(5.0),
+        torch.Generator().manual_seed(0),
+        False,
+    )
+    assert len(set(zip(*same, strict=True))) == 3
+
+
+def test_the_plan_gives_muon_the_hidden_matrices_and_counts_the_state_that_is_made():
+    config = OptimizerConfig(matrices="muon")
+    plan, backend = plan_updates(GPT2_STYLE, config), create_backend("eager", open_device("cpu"))
+    rules = {name.split(".", 2)[-1]: (slot.rule, slot.decay) for name, slot in plan.slots.items() if "blocks" in name}
+    assert (rules["mlp.up.weight"], rules["mlp.up.bias"]) == (("muon", 0.1), ("adamw", 0))
+    assert {plan.slots[f"{name}.weight"].rule for name in ("embedding", "position_embedding", "head")} == {"adamw"}
+    state = backend.trainer(
+        GPT2_STYLE, TrainState(random_weights(GPT2_STYLE)), TrainerSpec((Shape(1, 8),), config)
+    ).state()
+    weights, moments = (sum(tensor.nbytes for tensor in part.values()) for part in (state.weights, state.moments))
+    assert (plan.checkpoint_bytes, plan.device_bytes) == (weights + moments, 2 * weights + moments)

@@ -11,10 +11,14 @@ import pytest
 import torch
 
 from support import GPT2_STYLE, SMALL, needs_triton, random_weights
-from tenfold.backends import choices, contention, create_backend, probes, torch_decoder, torch_trainer
-from tenfold.backends.choices import Choices
-from tenfold.backends.device import Device, open_device
+from tenfold.backends import create_backend
+from tenfold.backends.hardware import choices, contention, probes
+from tenfold.backends.hardware.choices import Choices
+from tenfold.backends.hardware.device import Device, open_device
+from tenfold.backends.hardware.precision import choose_precision
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
+from tenfold.backends.pytorch import decoder as torch_decoder
+from tenfold.backends.pytorch import trainer as torch_trainer
 from tenfold.errors import WrongResultError
 from tenfold.model.weights import initial_weights
 
@@ -33,10 +37,10 @@ def other_programs(count, setup, work):
 
 
 def test_a_typed_precision_is_kept_however_slow_it_was_timed(monkeypatch):
-    monkeypatch.setattr(probes, "product_seconds", lambda device, precision, side: 9 if precision == "bf16" else 1)
+    monkeypatch.setattr(probes, "matmul_seconds", lambda device, precision, side: 9 if precision == "bf16" else 1)
     monkeypatch.setattr(choices, "_gpu_is_busy", lambda device: False)
     card = Device(torch.device("cuda", 0), "A card that was timed as slow")
-    assert [card.choose_precision(asked) for asked in ("auto", "bf16")] == ["fp16", "bf16"]
+    assert [choose_precision(card, asked) for asked in ("auto", "bf16")] == ["fp16", "bf16"]
 
 
 @pytest.mark.parametrize("busy_from", [0, 1, 2])
@@ -66,7 +70,7 @@ def test_a_gpu_that_another_program_uses_is_seen_to_be_busy_and_keeps_its_precis
         1, "import torch; x = torch.ones(8192, 8192, device='cuda')", "[x @ x for _ in range(3)][-1][0, 0].item()"
     ):
         assert contention._gpu_is_busy(device) and (torch.version.hip or contention._stalls(device))
-        assert device.choose_precision("auto") == probes._usual_precision(device)
+        assert choose_precision(device, "auto") == probes._usual_precision(device)
     assert not Choices(device).path.exists()
 
 

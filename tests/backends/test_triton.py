@@ -4,13 +4,11 @@ import math
 from dataclasses import replace
 
 import pytest
-import torch
 
-from support import DEVICES, GPT2_STYLE, OTHER_STYLE, SMALL, needs_triton, random_weights
+from support import DEVICES, GPT2_STYLE, OTHER_STYLE, SMALL, needs_triton
 from tenfold.backends import create_backend
-from tenfold.backends.device import open_device
+from tenfold.backends.hardware.device import open_device
 from tenfold.experiments.gate import run_gate
-from tenfold.model.weights import build_model
 
 pytestmark = [needs_triton, pytest.mark.slow]
 every_device = pytest.mark.parametrize("device", DEVICES)
@@ -29,20 +27,6 @@ def test_passes_the_gate_on_its_own_product_and_attention(device):
 def test_int8_weights_pass_their_bar(device, work):
     result = run_gate(create_backend("triton", open_device(device), "fp32", int8=True), OTHER_STYLE, work)
     assert result.passed and result.checks[0].error > 1e-4, result.table()
-
-
-@every_device
-def test_prompts_of_unequal_length_each_go_on_from_their_own_end(device):
-    weights, lengths = random_weights(OTHER_STYLE), torch.tensor([9, 1, 5])
-    tokens, rows = torch.randint(101, (3, 11), generator=torch.Generator().manual_seed(0)), torch.arange(3)
-    decoder = create_backend("triton", open_device(device), "fp32").decoder(OTHER_STYLE, weights, batch=3)
-    padded = tokens[:, :9].masked_fill(torch.arange(9) >= lengths[:, None], 0)
-    found = [decoder.prefill(padded, lengths).cpu()]
-    found += [decoder.decode(tokens[rows, lengths + step]).to("cpu", copy=True) for step in range(2)]
-    whole = build_model(OTHER_STYLE, weights)(tokens)
-    torch.testing.assert_close(found, [whole[rows, lengths + step - 1] for step in range(3)], atol=1e-4, rtol=1e-4)
-    with pytest.raises(ValueError, match="between 1 and 9"):
-        decoder.prefill(padded, lengths + 1)
 
 
 def test_the_interpreter_verifies_and_reports_no_speed(cli):

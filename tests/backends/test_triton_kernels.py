@@ -9,14 +9,15 @@ import torch
 
 from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, random_weights
 from tenfold.backends import create_backend
-from tenfold.backends.benchmarks import CausalAttention, Product
-from tenfold.backends.device import open_device
+from tenfold.backends.benchmarks import CausalAttention, Matmul
+from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
-from tenfold.backends.update import OptimizerConfig
+from tenfold.backends.optim.update import OptimizerConfig
 
 triton = pytest.importorskip("triton")
 from tenfold.backends.triton import cases, scaling  # noqa: E402
-from tenfold.backends.triton.kernels import activation, attention, interpreter, loss, norm, optimizer, product  # noqa: E402
+from tenfold.backends.triton.kernels import activation, attention, interpreter, loss, norm, optimizer  # noqa: E402
+from tenfold.backends.triton.kernels import matmul as matmul  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -62,8 +63,8 @@ class TestAgainstFp64:
         assert_close_to_fp64(case, lambda *inputs: case.using(attention.flash_attention, *inputs), device, dtype)
 
     def test_a_product_with_more_than_one_band_of_tiles(self, device, dtype):
-        case = Product("", 1100, 131, 67, (True, True))
-        assert_close_to_fp64(case, lambda a, b: [product.product(a.T, b.T)], device, dtype)
+        case = Matmul("", 1100, 131, 67, (True, True))
+        assert_close_to_fp64(case, lambda a, b: [matmul.matmul(a.T, b.T)], device, dtype)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -90,7 +91,7 @@ def test_offsets_stay_right_past_two_to_the_31(device, monkeypatch):
     normed = norm.add_norm(x, None, None, norm.Norm(gain, None, 0.0, True), torch.float16)[1]
     torch.testing.assert_close(normed[-1], (last - last.mean()) / last.std(correction=0), **close)
     del normed
-    torch.testing.assert_close(product.product(x, x[-1:].T)[-1, 0], last @ last, **close)
+    torch.testing.assert_close(matmul.matmul(x, x[-1:].T)[-1, 0], last @ last, **close)
     losses = loss.cross_entropy(x, torch.full((len(x),), 7, device=device), 256, gain[0])
     torch.testing.assert_close((losses[-1], x[-1, 7]), (-last.log_softmax(0)[7], last.softmax(0)[7] - 1), **close)
 
@@ -165,7 +166,7 @@ def test_every_kernel_compiles_for_the_card(card, config, precision, monkeypatch
     for launch in launches(config, precision, formats, card if card in CARDS else "", monkeypatch):
         left_out = tuple(value is None for value in launch[1])
         variants.setdefault(launch[0], {})[left_out, str(launch[2])] = launch
-    assert {attention._attention_keys, optimizer._adamw, optimizer._muon_weights, product._product} <= variants.keys()
+    assert {attention._attention_keys, optimizer._adamw, optimizer._muon_weights, matmul._matmul} <= variants.keys()
     assert len(variants) >= 17
     for kernel, found in variants.items():
         fullest = sorted(found, key=lambda variant: sum(variant[0]))
@@ -174,5 +175,5 @@ def test_every_kernel_compiles_for_the_card(card, config, precision, monkeypatch
             assembly = compiled.asm["amdgcn" if card in CARDS else "ptx"]
             assert compiled.metadata.shared <= (65_536 if card in CARDS else 227 * 1024), kernel
             assert precision == "fp32" or set(re.findall(r"vgpr_spill_count: +(\d+)", assembly)) <= {"0"}, kernel
-            if precision != "fp32" and kernel.fn.__name__.startswith(("_product", "_attention")):
+            if precision != "fp32" and kernel.fn.__name__.startswith(("_matmul", "_attention")):
                 assert instruction in assembly, kernel

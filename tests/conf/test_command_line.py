@@ -10,7 +10,8 @@ from tenfold.backends import backend_module
 from tenfold.conf.arguments import GROUPS, group_options, parse_arguments
 from tenfold.conf.compose import make_plan
 from tenfold.conf.schema import default_sections
-from tenfold.experiments.settings import STAGES, Settings
+from tenfold.experiments.settings import Settings
+from tenfold.experiments.stages import stage_names
 from tenfold.model.config import PRESETS
 
 
@@ -35,7 +36,7 @@ def test_every_yaml_file_composes(choice):
 def test_the_command_line_and_the_library_have_the_same_defaults():
     (settings,) = cells()
     assert settings == Settings(backend_options=settings.backend_options)
-    assert sorted(STAGES) == group_options("stage") and sorted(PRESETS) == group_options("model")
+    assert sorted(stage_names()) == group_options("stage") and sorted(PRESETS) == group_options("model")
 
 
 @pytest.mark.parametrize(

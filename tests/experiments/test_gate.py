@@ -6,14 +6,18 @@ import pytest
 import torch
 
 from support import GPT2_STYLE, SMALL
-from tenfold.backends import attention, create_backend, eager, torch_decoder, torch_optimizer, torch_trainer
-from tenfold.backends.choices import Choices
-from tenfold.backends.device import open_device
-from tenfold.backends.eager import EagerBackend, set_attention
+from tenfold.backends import create_backend, eager
+from tenfold.backends.eager import EagerBackend
+from tenfold.backends.hardware.choices import Choices
+from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Batch
-from tenfold.backends.torch_trainer import StepStyle, TorchTrainer
+from tenfold.backends.optim import step_loop
+from tenfold.backends.pytorch import attention
+from tenfold.backends.pytorch import decoder as torch_decoder
+from tenfold.backends.pytorch import optimizer as torch_optimizer
+from tenfold.backends.pytorch.trainer import StepStyle, TorchTrainer
 from tenfold.experiments.gate import reference, run_gate
-from tenfold.model.operations import IGNORE, fused_attention
+from tenfold.model.operations import IGNORE, Operations, fused_attention
 from tenfold.model.transformer import Transformer
 
 
@@ -47,7 +51,7 @@ def drop_a_gradient(optimizer, *arguments):
 
 def unmasked_in_the_model_itself(patch):
     with_attention(unmasked)(patch)
-    patch.setattr(reference, "written_out_attention", unmasked)
+    patch.setattr(reference, "unfused_attention", unmasked)
 
 
 def only_two_rows(trainer, batches, lr):
@@ -103,12 +107,14 @@ FAULTS = {
         "exp_avg_sq",
     ),
     "loss divided by padding too": (
-        lambda patch: patch.setattr(torch_trainer, "count_targets", lambda bs: sum(b.inputs.numel() for b in bs)),
+        lambda patch: patch.setattr(step_loop, "count_targets", lambda bs: sum(b.inputs.numel() for b in bs)),
         "train",
         "gradient_norm",
     ),
     "cache position off by one": (
-        before(torch_decoder.TorchDecoder, "_last_logits", lambda self, m, t, p, c: (m, t, (p - 1).clamp(min=0), c)),
+        before(
+            torch_decoder.TorchDecoder, "_last_logits", lambda self, m, t, p, *rest: (m, t, (p - 1).clamp(min=0), *rest)
+        ),
         "decode",
         "cached_decode",
     ),
@@ -180,7 +186,7 @@ def test_a_pass_is_forgotten_when_other_kernels_are_chosen(cli):
 def test_an_error_under_the_cap_fails_when_it_is_many_times_eagers():
     class Sloppy(EagerBackend):
         def lower_for_training(self, model):
-            return set_attention(model, lambda q, k, v, m: fused_attention(q, k, v, m) * (1 + 5e-5))
+            return model.using(Operations(lambda q, k, v, m: fused_attention(q, k, v, m) * (1 + 5e-5)))
 
     result = run_gate(Sloppy("sloppy", open_device("cpu"), "fp32", "auto", StepStyle()), GPT2_STYLE, "train")
     assert not result.checks[0].passed and result.checks[0].error < 1e-4

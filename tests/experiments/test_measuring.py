@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from support import SMALL
-from tenfold.backends.benchmarks import Contender, Product
-from tenfold.backends.device import open_device
-from tenfold.backends.torch_decoder import TorchDecoder
+from tenfold.backends.benchmarks import Contender, Matmul
+from tenfold.backends.hardware.device import open_device
+from tenfold.backends.pytorch.decoder import TorchDecoder
 from tenfold.errors import UserError
-from tenfold.experiments.kernels import race
-from tenfold.experiments.profile import PARTS, part_of
-from tenfold.experiments.sensors import Meter, amdgpu_sensors
+from tenfold.experiments.records.meter import Meter, amdgpu_sensors
+from tenfold.experiments.stages.kernels import race
+from tenfold.experiments.stages.profile import PARTS, part_of
 from tenfold.pipeline import infer
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.prepare import find_tokens
@@ -49,7 +49,7 @@ def test_a_gpu_kernel_is_known_by_its_name(kernel, part):
 
 
 def test_a_wrong_kernel_is_not_timed():
-    case = Product("product", 33, 17, 65)
+    case = Matmul("matmul", 33, 17, 65)
     contenders = [
         Contender.of("PyTorch", case.pytorch),
         Contender.of("right", lambda a, b: [(a[:, :, None] * b).sum(dim=1)]),
@@ -66,7 +66,7 @@ def test_the_kernels_stage_fills_the_reports_table(cli):
     assert made.gate == "pass" and made.metrics["gemm_tflops"] > 0 and made.metrics["bandwidth_gb_per_s"] > 0
     cli("stage=report")
     table = Path("results/tables/kernels.csv").read_text()
-    assert "weight gradient,128x32x48,fp32,PyTorch" in table and "square product,16x16x16" in table
+    assert "weight gradient,128x32x48,fp32,PyTorch" in table and "square matmul,16x16x16" in table
 
 
 def test_a_benchmark_stops_early_repeats_short_text_and_saves_nothing(cli):

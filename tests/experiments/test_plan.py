@@ -4,15 +4,16 @@ import pytest
 import torch
 
 from support import SMALL
-from tenfold.backends import probes
-from tenfold.backends.device import Device
+from tenfold.backends.hardware import probes
+from tenfold.backends.hardware.device import Device
+from tenfold.backends.hardware.precision import choose_precision
 from tenfold.errors import UserError
-from tenfold.experiments.auto import _winner
 from tenfold.experiments.plan import run_seconds
 from tenfold.experiments.plan.cards import BUILT_IN, Card, _rows, load_cards
 from tenfold.experiments.plan.sample import Sample
 from tenfold.experiments.records import Record, load_records
-from tenfold.experiments.timing import Rate
+from tenfold.experiments.records.timing import Rate
+from tenfold.experiments.running.auto import _winner
 from tenfold.pipeline.training.config import TrainConfig
 
 
@@ -81,8 +82,8 @@ def test_a_bad_table_of_cards_is_refused(tmp_path, text, message):
 )
 def test_a_gpus_precision_follows_its_timings_and_not_its_name(monkeypatch, seconds, expected):
     timings = dict(zip(("bf16", "fp16", "fp32"), seconds, strict=True))
-    monkeypatch.setattr(probes, "product_seconds", lambda device, precision, side: timings[precision])
-    assert Device(torch.device("cuda", 0), f"A card with {seconds}").choose_precision("auto") == expected
+    monkeypatch.setattr(probes, "matmul_seconds", lambda device, precision, side: timings[precision])
+    assert choose_precision(Device(torch.device("cuda", 0), f"A card with {seconds}"), "auto") == expected
 
 
 def test_device_graphs_that_fail_their_probe_are_used_only_when_asked_for(monkeypatch, capfd):

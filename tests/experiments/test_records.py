@@ -7,8 +7,8 @@ import pytest
 
 from support import SMALL
 from tenfold.experiments.records import Record
-from tenfold.experiments.summary import summary_csv
-from tenfold.experiments.timing import median_rate
+from tenfold.experiments.records.summary import summary_csv
+from tenfold.experiments.records.timing import median_rate
 
 
 def record(backend, speed, **changes):

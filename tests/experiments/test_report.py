@@ -11,10 +11,10 @@ import pytest
 
 from support import ROOT
 from tenfold.experiments.records import Record, load_records
+from tenfold.experiments.records.summary import summary_csv
 from tenfold.experiments.report import report_files, sections
 from tenfold.experiments.report.tables import tables
 from tenfold.experiments.report.verdict import verdict
-from tenfold.experiments.summary import summary_csv
 
 NUMBERS = itertools.count()
 MODEL = {"width": 1024}
@@ -276,7 +276,7 @@ def test_kernels_are_compared_as_whole_calls_and_on_the_device_alone(tmp_path):
 
 def test_kernels_from_several_runs_share_a_ceiling_and_each_shows_its_own_baseline(tmp_path):
     def run(backend, **seconds):
-        same = {"case": "product", "size": "1", "correct": True, "error": 0.0, "limit": 1.0, "flops": 1e12, "bytes": 1}
+        same = {"case": "matmul", "size": "1", "correct": True, "error": 0.0, "limit": 1.0, "flops": 1e12, "bytes": 1}
         kernels = [same | {"kernel": name, "seconds": [taken]} for name, taken in seconds.items()]
         best = {"gemm_tflops": 1 / min(seconds.values())}
         return row(backend, 1, stage="kernels", raw={"kernels": kernels}, metrics=best)

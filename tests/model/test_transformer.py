@@ -58,6 +58,7 @@ def test_rotary_rmsnorm_swiglu_and_qk_norm_match_transformers(family, config):
         num_key_value_heads=config.key_heads,
         head_dim=config.head_dim,
         rms_norm_eps=config.norm_eps,
+        rope_theta=config.rotary_base,
     )
     theirs = getattr(transformers, f"{family}ForCausalLM")(their_config).eval()
     theirs.load_state_dict(as_llama(config, weights))

@@ -8,8 +8,8 @@ import torch
 
 from support import DEVICES, start, tensor_bytes
 from tenfold.backends import create_backend
-from tenfold.backends.device import open_device
-from tenfold.backends.sampling import Sampling
+from tenfold.backends.decoding.sampling import Sampling
+from tenfold.backends.hardware.device import open_device
 from tenfold.model.weights import build_model
 from tenfold.pipeline.checkpoint import Checkpoint
 from tenfold.pipeline.generation import generate

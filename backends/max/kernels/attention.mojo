@@ -1,6 +1,6 @@
-"""Causal attention on the CPU, forward and backward, with scores, softmax and both products fused.
+"""Causal attention on the CPU, forward and backward, with scores, softmax and both matmuls fused.
 
-Only a 64 x 64 tile of scores exists at a time, where the written-out form moves time x time floats for each head
+Only a 64 x 64 tile of scores exists at a time, where the unfused form moves time x time floats for each head
 several times over. Tiles are held as (keys, queries), so the softmax runs along whole vectors. Tensors are
 (rows, time, heads, head_dim) in fp32 or bf16, sums are fp32, and keys may be grouped.
 """
@@ -19,7 +19,7 @@ comptime TILE_COLUMNS = 2 * LANES
 
 @always_inline
 def multiply[add: Bool](c: Floats, a: Floats, b: Floats, rows: Int, columns: Int, depth: Int, a_row: Int, a_step: Int):
-    """Sets or adds to c (rows, columns) the product of a (rows, depth), with any strides, and b (depth, columns).
+    """Sets or adds to c (rows, columns) the matmul of a (rows, depth), with any strides, and b (depth, columns).
 
     The sizes are whole tiles.
     """
@@ -136,7 +136,7 @@ def forward_head[
 
 @always_inline
 def shifted_exp(score: Vector, top: Vector) -> Vector:
-    """Exactly 0 far below the top: a denormal would slow every product that it enters."""
+    """Exactly 0 far below the top: a denormal would slow every matmul that it enters."""
     var shifted = score - top
     return shifted.lt(-60).select(Vector(0), exp(max(shifted, -60)))
 

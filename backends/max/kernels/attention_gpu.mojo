@@ -1,6 +1,6 @@
-"""Causal attention on a GPU's matrix units, forward and backward, with scores, softmax and products fused.
+"""Causal attention on a GPU's tensor cores, forward and backward, with scores, softmax and matmuls fused.
 
-Scores exist only in registers, 16 x 64 to a warp, where the written-out form moves time x time floats for each head
+Scores exist only in registers, 16 x 64 to a warp, where the unfused form moves time x time floats for each head
 several times over. The backward pass is two kernels, so that no two blocks add to the same gradient. Tensors are
 (rows, time, heads, head_dim) in 16 bits, with a head_dim of at most 128. It needs NVIDIA's sm_80 or later or AMD's RDNA4.
 """

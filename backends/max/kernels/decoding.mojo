@@ -1,4 +1,4 @@
-"""One new token on the CPU: a matrix-vector product, and attention that writes the cache and reads only what is filled.
+"""One new token on the CPU: a matrix-vector matmul, and attention that writes the cache and reads only what is filled.
 
 Both are bound by memory, so each reads its matrix once, in order, and copies nothing. They take fp32 or bf16, and add
 in fp32.
@@ -68,14 +68,10 @@ def attend_cache[dtype: DType](given: Arguments, key_heads: Int):
     """`given` is as for the GPU's `AttendCache`, and `key_heads` counts those of all rows."""
     var results, all_keys, all_values = at[dtype](Int(given[0])), at[dtype](Int(given[1])), at[dtype](Int(given[2]))
     var queries, new_keys, new_values = at[dtype](Int(given[3])), at[dtype](Int(given[4])), at[dtype](Int(given[5]))
-    var slots, dim, group, filled = (
-        Int(given[6]),
-        Int(given[7]),
-        Int(given[8]),
-        Int(at[DType.int64](Int(given[9]))[]) + 1,
-    )
+    var slots, dim, group = Int(given[6]), Int(given[7]), Int(given[8])
 
     def work(task: Int) {imm}:
+        var filled = Int(at[DType.int64](Int(given[9]) + 8 * (task // Int(given[10])))[]) + 1
         var own_keys = all_keys.unsafe_offset(task * slots * dim)
         var own_values = all_values.unsafe_offset(task * slots * dim)
         for d in range(dim):

@@ -1,4 +1,4 @@
-"""One new token on a GPU: a matrix-vector product, and attention that writes the cache and reads only what is filled.
+"""One new token on a GPU: a matrix-vector matmul, and attention that writes the cache and reads only what is filled.
 
 Both are bound by memory, so each reads its matrix once and copies nothing. They add in fp32. A head has at most 128 channels.
 """
@@ -66,9 +66,12 @@ struct AttendCache[dtype: DType](Kernel):
     @staticmethod
     @always_inline
     def run[T: Thread](thread: T, shared: Shared[DType.uint8], given: Arguments):
-        """Arguments: output, keys, values, query, key, value, slots, head_dim, heads to a key, the new slot's address."""
+        """Arguments: output, keys, values, query, key, value, slots, head_dim, heads to a key, the address of each
+        row's new slot, and key heads to a row.
+        """
         var slots, dim, group = Int(given[6]), Int(given[7]), Int(given[8])
-        var filled = Int(Global[DType.int64](unsafe_from_address=Int(given[9]))[]) + 1
+        var own_slot = Int(given[9]) + 8 * (thread.block() // Int(given[10]))
+        var filled = Int(Global[DType.int64](unsafe_from_address=own_slot)[]) + 1
 
         @always_inline
         def part(tensor: Int, rows: Int) {imm} -> Matrix[Self.dtype]:

@@ -1,6 +1,6 @@
 """16 x 16 matrices spread over a warp, eight values to a thread, and their way from global memory through shared.
 
-Operands and sums have one layout, so a product's result feeds the next product without leaving the registers.
+Operands and sums have one layout, so a matmul's result feeds the next matmul without leaving the registers.
 """
 
 from .gpu import THREADS, Global, Shared, Sums, Thread
@@ -152,7 +152,7 @@ struct Tile[dtype: DType, rows: Int, columns: Int, aligned: Bool]:
     ](self, thread: T, top: Int, left: Int) -> SIMD[Self.dtype, 8]:
         """Of the tile or of its transpose, with `top` and `left` counted in that.
 
-        For a product's `right` side, NVIDIA's quarters are loaded in the order of its registers, which spares moving them.
+        For a matmul's `right` side, NVIDIA's quarters are loaded in the order of its registers, which spares moving them.
         """
         var lane = thread.index() % 32
         comptime if T.radeon and not transposed:

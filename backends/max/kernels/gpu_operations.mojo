@@ -27,7 +27,7 @@ struct VendorMatmulOperation:
         right: InputTensor[dtype=dtype, rank=2, ...],
         context: DeviceContext,
     ) raises:
-        """A few rows go to our own matrix-vector product, which a device graph can hold."""
+        """A few rows go to our own matrix-vector matmul, which a CUDA graph can hold."""
         var c, a, b = Int(output.unsafe_ptr()), Int(left.unsafe_ptr()), Int(right.unsafe_ptr())
         var m, n, depth = output.dim_size(0), output.dim_size(1), left.dim_size(0 if left_transposed else 1)
         comptime if right_transposed and not left_transposed:

@@ -1,7 +1,7 @@
-"""A tiled matrix product on the CPU, in fp32 or bf16, with either side transposed in place.
+"""A tiled matmul on the CPU, in fp32 or bf16, with either side transposed in place.
 
 Each task packs a slab of both sides into fp32 once, and sweeps a register tile over them, so the transposed copies that
-MAX's own product needs are never made. Sums restart every DEPTH terms, which keeps a product over a whole vocabulary as
+MAX's own matmul needs are never made. Sums restart every DEPTH terms, which keeps a matmul over a whole vocabulary as
 exact as PyTorch's. A few rows go to `matvec` instead.
 """
 

@@ -1,4 +1,4 @@
-"""Matrix products on a GPU, with either side transposed in place, so that a weight's gradient copies nothing.
+"""Matrix matmuls on a GPU, with either side transposed in place, so that a weight's gradient copies nothing.
 
 `Tiled` is the textbook kernel: shared tiles and scalar multiply-adds, in any precision. `MatrixUnits` takes 16-bit
 values, and needs NVIDIA's sm_80 or later or AMD's RDNA4. Both add in fp32, and take any sizes.

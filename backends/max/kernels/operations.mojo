@@ -116,7 +116,7 @@ struct MatmulOperation:
         right: InputTensor[dtype=dtype, rank=2, ...],
         context: DeviceContext,
     ) raises:
-        """`tiled` keeps a GPU off its matrix units."""
+        """`tiled` keeps a GPU off its tensor cores."""
         var c, a, b = Int(output.unsafe_ptr()), Int(left.unsafe_ptr()), Int(right.unsafe_ptr())
         var m, n, depth = output.dim_size(0), output.dim_size(1), left.dim_size(0 if left_transposed else 1)
         comptime if target == "cpu":
@@ -152,6 +152,7 @@ struct AttendCacheOperation:
             keys.dim_size(3),
             query.dim_size(1) // keys.dim_size(1),
             Int(position.unsafe_ptr()),
+            keys.dim_size(1),
         )
         comptime if target == "cpu":
             attend_cache[dtype](given, keys.dim_size(0) * keys.dim_size(1))

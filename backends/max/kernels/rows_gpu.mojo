@@ -1,6 +1,6 @@
 """Norms and the loss on a GPU, a block to a row, in one kernel each way where MAX's own operations take up to ten.
 
-The norm also rounds its result for the next product. Its backward pass adds the residual stream's gradient, and sums
+The norm also rounds its result for the next matmul. Its backward pass adds the residual stream's gradient, and sums
 those of the gain and the bias. The loss makes no fp32 logits and no log-softmax.
 """
 

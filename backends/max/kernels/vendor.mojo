@@ -1,4 +1,4 @@
-"""Matrix products on cuBLAS or hipBLASLt, through MAX's own binding, with either side transposed in place."""
+"""Matrix matmuls on cuBLAS or hipBLASLt, through MAX's own binding, with either side transposed in place."""
 
 from layout import Coord, TileTensor, row_major
 from linalg.matmul.vendor.blas import matmul
@@ -13,8 +13,8 @@ comptime ON_NVIDIA = "sm_" in _accelerator_arch() or "nvidia" in _accelerator_ar
 def multiply_by_vendor[
     result: DType, dtype: DType, left_transposed: Bool, right_transposed: Bool
 ](context: DeviceContext, c: Int, a: Int, b: Int, m: Int, n: Int, depth: Int, kept: Float32) raises:
-    """`c` becomes the product plus `kept` times itself."""
-    comptime tf32 = dtype == DType.float32 and ON_NVIDIA  # as MAX's own product does
+    """`c` becomes the matmul plus `kept` times itself."""
+    comptime tf32 = dtype == DType.float32 and ON_NVIDIA  # as MAX's own matmul does
     comptime if left_transposed and not right_transposed and ON_NVIDIA:
         # The transposed result, column by column, is the same memory, and needs only the right side transposed.
         matmul[use_tf32=tf32](

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store, twin_factor
+from tenfold.backends.triton.kernels.fp8 import Fp8Copy, fp8_factor, note_largest, outputs, store
 from tenfold.backends.triton.kernels.launch import Tiling, Value, launch, stages_for, tile_rows, tiles_in_turn
 
 _COLUMNS = 256
@@ -18,7 +18,7 @@ _FORWARD, _BACKWARD = Tiling(2048, 4, 8, 3), Tiling(1024, 4, 32, 3)
 
 @triton.jit
 def curve(x: Value, KIND: tl.constexpr) -> tuple[Value, Value]:
-    """The function and its slope. For SwiGLU, those of its gate."""
+    """The function and its derivative. For SwiGLU, those of its gate."""
     if KIND == "relu2":
         positive = tl.where(x < 0, 0.0, x)
         return positive * positive, 2 * positive
@@ -49,7 +49,7 @@ def _activation_forward(
     shift = _bias_tile(bias, column, column < width, ROWS, COLUMNS)
     if KIND == "swiglu":
         value_shift = _bias_tile(bias, column + width, column < width, ROWS, COLUMNS)
-    factor, largest = twin_factor(state), tl.zeros((ROWS, COLUMNS), tl.float32)
+    factor, largest = fp8_factor(state), tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in tl.range(TILES, num_stages=STAGES):
         row = (first + tile * ROWS + tl.arange(0, ROWS))[:, None]
         offsets, mask = row * stride + column, (row < rows) & (column < width)
@@ -73,17 +73,17 @@ def _activation_backward(
         value_shift = _bias_tile(bias, column + width, column < width, ROWS, COLUMNS)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     value_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    factor, largest = twin_factor(state), tl.zeros((ROWS, COLUMNS), tl.float32)
+    factor, largest = fp8_factor(state), tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in tl.range(TILES, num_stages=STAGES):
         row = (first + tile * ROWS + tl.arange(0, ROWS))[:, None]
         offsets, mask = row * stride + column, (row < rows) & (column < width)
         gradient = tl.load(d_out + row * width + column, mask=mask, other=0.0).to(tl.float32)
-        gate, slope = curve(tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) + shift, KIND)
+        gate, derivative = curve(tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) + shift, KIND)
         if KIND == "swiglu":
             largest = tl.maximum(largest, store(d_x, twin, factor, offsets + width, gradient * gate, mask, tile))
             value_sums += gradient * gate
             gradient *= tl.load(x + offsets + width, mask=mask, other=0.0).to(tl.float32) + value_shift
-        gradient *= slope
+        gradient *= derivative
         largest = tl.maximum(largest, store(d_x, twin, factor, offsets, gradient, mask, tile))
         sums += gradient
     note_largest(state, largest)
@@ -102,14 +102,14 @@ def _start(kernel: Any, tiling: Tiling, kind: str, x: Tensor, *tensors: Tensor |
     launch(kernel, grid, *tensors, rows, width, x.size(-1), KIND=kind, **sizes)
 
 
-def activate(x: Tensor, bias: Tensor | None, kind: str, twin: Twin | None = None) -> Tensor:
+def activate(x: Tensor, bias: Tensor | None, kind: str, twin: Fp8Copy | None = None) -> Tensor:
     out = x.new_empty(*x.shape[:-1], x.size(-1) // (2 if kind == "swiglu" else 1))
     _start(_activation_forward, _FORWARD, kind, x, x, bias, *outputs(out, twin))
     return out
 
 
 def activate_backward(
-    d_out: Tensor, x: Tensor, bias: Tensor | None, kind: str, d_bias: Tensor | None, twin: Twin | None = None
+    d_out: Tensor, x: Tensor, bias: Tensor | None, kind: str, d_bias: Tensor | None, twin: Fp8Copy | None = None
 ) -> Tensor:
     """The bias's gradient is added to `d_bias`."""
     d_x = x.new_empty(x.shape)

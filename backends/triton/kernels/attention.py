@@ -1,6 +1,6 @@
 """Causal flash attention, forward and backward, for cards whose PyTorch has no fused one.
 
-Scores exist one tile at a time, where the written-out form moves time x time floats for each head several times over.
+Scores exist one tile at a time, where the unfused form moves time x time floats for each head several times over.
 Backward is two kernels, so that no two blocks add to the same gradient. Tensors are (rows, time, heads, head_dim), with
 any stride between tokens. Keys may be grouped, and a head has at most 128 channels.
 """
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import note_largest, store, twin_factor
+from tenfold.backends.triton.kernels.fp8 import fp8_factor, note_largest, store
 from tenfold.backends.triton.kernels.launch import Value, amd_card, is_interpreted, launch
 
 MAX_HEAD_DIM = 128
@@ -64,7 +64,7 @@ def _store(
     offsets, mask = _tile(
         _head(0, head, heads, time, stride, DIM), first, time, stride, values.shape[0], DIM, values.shape[1]
     )
-    note_largest(state, store(tensor, twin, twin_factor(state), offsets, values, mask))
+    note_largest(state, store(tensor, twin, fp8_factor(state), offsets, values, mask))
     if sums is not None:
         channel = tl.arange(0, values.shape[1])
         tl.atomic_add(sums + head % heads * DIM + channel, tl.sum(values, 0), mask=channel < DIM, sem="relaxed")

@@ -1,6 +1,6 @@
 """One new token for each row, in five launches a layer.
 
-`matvec` fuses the norm before a product with the bias, activation and residual after it, and reads int8 weights as they
+`matvec` fuses the norm before a matmul with the bias, activation and residual after it, and reads int8 weights as they
 are. `attend` fuses QK-norm, rotary positions, the cache's write and attention over the filled slots, which may differ
 by row. Each row reads the weights anew, from cache at best, so this suits small batches.
 
@@ -110,7 +110,7 @@ def _matvec(
         values = values * gains + shifts
     sums = tl.sum(_widened(weights) * values, 1) * scale + offset
     if KIND != "":
-        sums, _slope = curve(sums, KIND)
+        sums, _derivative = curve(sums, KIND)
     if KIND == "swiglu":
         scale, offset = _vector(scales, output + outputs, inside, 1.0), _vector(bias, output + outputs, inside, 0.0)
         sums *= tl.sum(_widened(value_weights) * values, 1) * scale + offset

@@ -1,4 +1,4 @@
-"""FP8 twins: the kernel that makes a tensor also writes it in 8 bits, so that no separate pass reads it again.
+"""FP8 copies: the kernel that makes a tensor also writes it in 8 bits, so that no separate pass reads it again.
 
 The scale is delayed: it comes from earlier steps' largest value, and a value beyond its headroom saturates.
 A few blocks also leave a sample of the values, which shows how many saturate or are flushed to zero.
@@ -22,13 +22,13 @@ _TRANSPOSE = Tiling(128, 8)
 
 
 @dataclass
-class Twin:
-    """`values` times the scale is the tensor that was written last."""
+class Fp8Copy:
+    """`values` times the scale is the tensor that was written last. An argument named `twin` is one of these."""
 
     dtype: torch.dtype
     state: Tensor  # the scale, the largest value seen in this step, and the format's largest
     values: Tensor | None = None
-    serves_all: bool = False  # its layer has twins on both sides, and so all three products in FP8
+    serves_all: bool = False  # its layer has copies on both sides, and so all three matmuls in FP8
 
     @property
     def scale(self) -> Tensor:
@@ -40,12 +40,12 @@ class Twin:
         return values
 
 
-def replaces(twin: Twin | None, tensor: Tensor) -> bool:
+def replaces(twin: Fp8Copy | None, tensor: Tensor) -> bool:
     """If so, the 16-bit tensor is never written. A weight's gradient sums over tokens, which FP8 takes in sixteens."""
     return twin is not None and twin.serves_all and tensor.numel() // tensor.size(-1) % 16 == 0
 
 
-def outputs(tensor: Tensor | None, twin: Twin | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+def outputs(tensor: Tensor | None, twin: Fp8Copy | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """A kernel's arguments for writing `tensor`, its twin, or both."""
     if twin is None or tensor is None:
         return tensor, None, None
@@ -54,7 +54,7 @@ def outputs(tensor: Tensor | None, twin: Twin | None) -> tuple[Tensor | None, Te
 
 
 @triton.jit
-def twin_factor(state: Value) -> tuple[Value, Value, Value]:
+def fp8_factor(state: Value) -> tuple[Value, Value, Value]:
     """What a twin's values are multiplied by, their limit, and the state. Loaded once, before a kernel's loop."""
     if state is None:
         return 1.0, 1.0, 1.0
@@ -88,7 +88,7 @@ def store(out: Value, twin: Value, factor: Value, offsets: Value, values: Value,
 
 
 def _count(states: Tensor) -> Tensor:
-    """For each of these twins' samples: the values that are not zero, that saturate, and that are flushed."""
+    """For each of these copies' samples: the values that are not zero, that saturate, and that are flushed."""
     fates = states[:, _SAMPLE_AT.value :].view(torch.int8)
     found = (fates > 0, fates == 2, fates == 3)
     return states[:, _COUNTS].copy_(torch.stack([is_so.sum(dim=1, dtype=torch.int16) for is_so in found], dim=1))
@@ -110,13 +110,13 @@ def _cast_both_ways(
     column = (tl.program_id(1).to(tl.int64) * SIDE + tl.arange(0, SIDE))[None, :]
     mask = (row < rows) & (column < columns)
     values = tl.load(source + row * columns + column, mask=mask, other=0.0).to(tl.float32)
-    factor = twin_factor(state)
+    factor = fp8_factor(state)
     tl.store(transposed + column * rows + row, _narrowed(values, factor, transposed), mask=mask)
     note_largest(state, store(None, twin, factor, row * columns + column, values, mask))
 
 
-def cast_both_ways(weight: Tensor, twin: Twin, transposed: Tensor) -> None:
-    """An FP8 product wants its depth innermost, and a weight's two products sum over different sides."""
+def cast_both_ways(weight: Tensor, twin: Fp8Copy, transposed: Tensor) -> None:
+    """An FP8 matmul wants its depth innermost, and a weight's two matmuls sum over different sides."""
     grid = triton.cdiv(weight.size(0), 64), triton.cdiv(weight.size(1), 64)
     launch(_cast_both_ways, grid, weight, twin.values, twin.state, transposed, *weight.shape, SIDE=64)
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import note_largest, store, twin_factor
+from tenfold.backends.triton.kernels.fp8 import fp8_factor, note_largest, store
 from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows
 
 _BACKWARD = Tiling(1024, 4, 8)
@@ -77,7 +77,7 @@ def _heads_backward(
     channel = channels[None, :]
     gain_sums = tl.zeros((TOKENS, CHANNELS), tl.float32)
     bias_sums = tl.zeros((TOKENS, CHANNELS), tl.float32)
-    factor, largest = twin_factor(state), tl.zeros((TOKENS, CHANNELS), tl.float32)
+    factor, largest = fp8_factor(state), tl.zeros((TOKENS, CHANNELS), tl.float32)
     for tile in range(TILES):
         token = ((tl.program_id(0) * TILES + tile) * TOKENS + tl.arange(0, TOKENS))[:, None]  # 64-bit division is slow
         row, position = (token // time).to(tl.int64), (token % time).to(tl.int64)

@@ -1,4 +1,4 @@
-"""Bias, residual add, LayerNorm or RMSNorm, and the cast for the next product, in one pass each way.
+"""Bias, residual add, LayerNorm or RMSNorm, and the cast for the next matmul, in one pass each way.
 
 Forward moves 12 bytes a value in 16-bit training, where separate kernels move 24. Backward also sums the gradients of
 the gain and of both biases, from tiles that it already holds. A row must fit a block's registers: 16,384 at most.
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.fp8 import Twin, note_largest, outputs, store, twin_factor
+from tenfold.backends.triton.kernels.fp8 import Fp8Copy, fp8_factor, note_largest, outputs, store
 from tenfold.backends.triton.kernels.launch import (
     Tiling,
     Value,
@@ -24,7 +24,7 @@ from tenfold.backends.triton.kernels.launch import (
 
 MAX_WIDTH = 16_384
 _FORWARD, _BACKWARD = Tiling(2048, 8), Tiling(1024, 2, 32, 3)
-_BACKWARD_WITH_TWIN = Tiling(2048, 8, 32, 3)
+_BACKWARD_WITH_FP8 = Tiling(2048, 8, 32, 3)
 
 
 class Norm(NamedTuple):
@@ -51,7 +51,7 @@ def _norm_forward(
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))  # so that gains lie as the rows do
     offsets, mask = row * width + column, (row < rows) & (column < width)
-    factor, values = twin_factor(state), tl.load(x + offsets, mask=mask, other=0.0)
+    factor, values = fp8_factor(state), tl.load(x + offsets, mask=mask, other=0.0)
     if branch is not None:
         values += tl.load(branch + offsets, mask=mask, other=0.0).to(tl.float32)
         if branch_bias is not None:
@@ -83,7 +83,7 @@ def _norm_backward(
     gain_sums = tl.zeros((ROWS, WIDTH), tl.float32)
     bias_sums = tl.zeros((ROWS, WIDTH), tl.float32)
     branch_sums = tl.zeros((ROWS, WIDTH), tl.float32)
-    factor, largest = twin_factor(state), tl.zeros((ROWS, WIDTH), tl.float32)
+    factor, largest = fp8_factor(state), tl.zeros((ROWS, WIDTH), tl.float32)
     for tile in tl.range(TILES, num_stages=STAGES):
         row = ((tl.program_id(0).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
         offsets, mask = row * width + column, (row < rows) & (column < width)
@@ -125,7 +125,7 @@ def add_norm(
     branch_bias: Tensor | None,
     norm: Norm,
     dtype: torch.dtype,
-    twin: Twin | None = None,
+    twin: Fp8Copy | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The sum of all three in fp32, and its norm in `dtype`."""
     total, out = x if branch is None else torch.empty_like(x), torch.empty_like(x, dtype=dtype)
@@ -142,11 +142,11 @@ def add_norm_backward(
     norm: Norm,
     sums: tuple[Tensor | None, ...],
     with_branch: bool,
-    twin: Twin | None = None,
+    twin: Fp8Copy | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of x and the branch. Those of the gain, the bias and the branch's bias are added to `sums`."""
     d_x, d_branch = torch.empty_like(total), torch.empty_like(d_out) if with_branch else None
-    chosen = _BACKWARD if twin is None else _BACKWARD_WITH_TWIN
+    chosen = _BACKWARD if twin is None else _BACKWARD_WITH_FP8
     rows, tiling = total.numel() // total.size(-1), _tiling(total, norm, chosen)
     tiles, stages = tiles_in_turn(total, chosen, triton.cdiv(rows, tiling["ROWS"])), stages_for(chosen, tiling["WIDTH"])
     tensors = d_out, d_total, total, norm.gain, d_x, *outputs(d_branch, twin), *sums

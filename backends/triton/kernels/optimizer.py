@@ -1,7 +1,7 @@
 """Unscaling, clipping, AdamW, the weights' 16-bit copy and clearing the gradient, in one pass over flat buffers.
 
-With the pass for the norm, a parameter moves 38 bytes, and the forward pass needs no cast. `backends/update.py` is the
-rule that this fuses, and the gate holds it to that. Muon has one such pass before its products, and one after.
+With the pass for the norm, a parameter moves 38 bytes, and the forward pass needs no cast. `backends/optim/update.py` is the
+rule that this fuses, and the gate holds it to that. Muon has one such pass before its matmuls, and one after.
 """
 
 import torch
@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.flat import FlatGroup
+from tenfold.backends.optim.flat import FlatGroup
+from tenfold.backends.optim.update import OptimizerConfig, muon_scale, orthogonalized
 from tenfold.backends.triton.kernels.launch import Tiling, Value, launch, tile_rows
-from tenfold.backends.update import OptimizerConfig, muon_scale, orthogonalized
 
 _TILING = Tiling(1024)
 
@@ -113,7 +113,7 @@ def adamw_step(
 def muon_step(
     state: list[Tensor], copy: Tensor | None, controls: Tensor, group: FlatGroup, config: OptimizerConfig
 ) -> None:
-    """`state` is weights, gradient and momentum, flat, for matrices of one shape. BLAS does the products between."""
+    """`state` is weights, gradient and momentum, flat, for matrices of one shape. BLAS does the matmuls between."""
     (weight, gradient, mean), dtype = state, (state[0] if copy is None else copy).dtype
     count, block = weight.numel(), tile_rows(weight, 1, _TILING.values)
     grid, tiling = (triton.cdiv(count, block),), {"BLOCK": block, "num_warps": _TILING.warps}

@@ -109,7 +109,7 @@ def run[radeon: Bool](gpu: Emulated[radeon], kernel: Int, given: Arguments) rais
     elif kernel == 1:
         attend_on_gpu[DType.bfloat16, True](gpu, given)
     elif kernel == 8:
-        gpu.launch[AttendCache[DType.float32]](Int(given[10]), given)
+        gpu.launch[AttendCache[DType.float32]](Int(given[11]), given)
     elif kernel == 9:
         sum_columns_on_gpu[DType.bfloat16, False](
             gpu, Int(given[0]), Int(given[1]), Int(given[2]), Int(given[3]), Int(given[4]), Int(given[5])
@@ -122,7 +122,7 @@ def run[radeon: Bool](gpu: Emulated[radeon], kernel: Int, given: Arguments) rais
             gpu.launch[NormGradients[DType.bfloat16, width, i == 0, i == 0]](Int(given[8]), given)
         elif kernel == 14 + i:
             gpu.launch[Loss[DType.bfloat16, 4101, i == 1]](Int(given[3]), given)
-    comptime for i in range(6):  # the three products of a linear layer, on matrix units and then tiled
+    comptime for i in range(6):  # the three matmuls of a linear layer, on tensor cores and then tiled
         if kernel == 2 + i:
             multiply_on_gpu[DType.bfloat16 if i < 3 else DType.float32, i % 3 == 2, i % 3 == 0, False](
                 gpu, Int(given[0]), Int(given[1]), Int(given[2]), Int(given[3]), Int(given[4]), Int(given[5])

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from support import ROOT, needs_max
-from tenfold.model.operations import IGNORE, written_out_attention
+from tenfold.model.operations import IGNORE, unfused_attention
 
 pytestmark = [needs_max, pytest.mark.slow]
-FORWARD, BACKWARD, MATRIX_UNITS, TILED, ATTEND_CACHE, COLUMN_SUMS = 0, 1, 2, 5, 8, 9
+FORWARD, BACKWARD, TENSOR_CORES, TILED, ATTEND_CACHE, COLUMN_SUMS = 0, 1, 2, 5, 8, 9
 NORM, NORM_GRADIENTS, LOSSES, LOSS_GRADIENT = 10, 12, 14, 15
 
 
@@ -72,7 +72,7 @@ def test_attention_and_its_gradients(launch, shape):
     for kernel in (FORWARD, BACKWARD):
         launch(kernel, rows, time, heads, kv_heads, dim, *inputs, output, log_sums, gradient, *gradients, deltas)
     exact = [tensor.double().requires_grad_() for tensor in inputs]
-    expected = written_out_attention(*(tensor.transpose(1, 2) for tensor in exact), None).transpose(1, 2)
+    expected = unfused_attention(*(tensor.transpose(1, 2) for tensor in exact), None).transpose(1, 2)
     memory.assert_matches(
         [output, *gradients], [expected.detach(), *torch.autograd.grad(expected, exact, gradient.double())]
     )
@@ -81,27 +81,36 @@ def test_attention_and_its_gradients(launch, shape):
 @pytest.mark.parametrize("form", range(3), ids=["x w.T", "dy w", "dy.T x"])
 @pytest.mark.parametrize(
     ("kernel", "m", "n", "depth"),
-    [(MATRIX_UNITS, 136, 144, 40), (MATRIX_UNITS, 3, 131, 67), (TILED, 70, 67, 275), (TILED, 2, 9, 264)],
+    [(TENSOR_CORES, 136, 144, 40), (TENSOR_CORES, 3, 131, 67), (TILED, 70, 67, 275), (TILED, 2, 9, 264)],
 )
 def test_the_products_of_a_linear_layer(launch, form, kernel, m, n, depth):
     memory = Fenced(torch.float32 if kernel == TILED else torch.bfloat16)
     left = memory.random(depth, m).T if form == 2 else memory.random(m, depth)
     right = memory.random(n, depth).T if form == 0 else memory.random(depth, n)
-    launch(kernel + form, product := memory.empty(m, n), left, right, m, n, depth)
-    memory.assert_matches([product], [left.double() @ right.double()])
+    launch(kernel + form, matmul := memory.empty(m, n), left, right, m, n, depth)
+    memory.assert_matches([matmul], [left.double() @ right.double()])
 
 
-@pytest.mark.parametrize(("dim", "slot"), [(5, 0), (16, 139)])
-def test_one_token_attends_to_what_is_filled_and_writes_the_cache(launch, dim, slot):
+@pytest.mark.parametrize(("dim", "slots"), [(5, (0, 3)), (16, (139, 20))])
+def test_one_token_attends_to_what_its_row_has_filled_and_writes_the_cache(launch, dim, slots):
     memory = Fenced(torch.float32)
-    cache, new = ([memory.random(2, 2, slots, dim) for _ in range(2)] for slots in (150, 1))
-    for part in cache:
-        part[:, :, slot:] = torch.nan
-    filled = [torch.cat([old[:, :, :slot], added], 2).double() for old, added in zip(cache, new, strict=True)]
+    cache, new = ([memory.random(2, 2, count, dim) for _ in range(2)] for count in (150, 1))
+    filled = []
+    for row, slot in enumerate(slots):
+        filled.append(
+            [
+                torch.cat([old[row, :, :slot], added[row]], 1)[None].double()
+                for old, added in zip(cache, new, strict=True)
+            ]
+        )
+        for part in cache:
+            part[row, :, slot:] = torch.nan
     query, output = memory.random(2, 6, 1, dim), memory.empty(2, 6, 1, dim)
-    launch(ATTEND_CACHE, output, *cache, query, *new, 150, dim, 3, torch.tensor([slot]), 4)
-    expected = written_out_attention(query.double(), *filled, torch.tensor(True))
-    memory.assert_matches([output, *(part[:, :, : slot + 1] for part in cache)], [expected, *filled])
+    launch(ATTEND_CACHE, output, *cache, query, *new, 150, dim, 3, torch.tensor(slots), 2, 4)
+    for row, slot in enumerate(slots):
+        expected = unfused_attention(query[row, None].double(), *filled[row], torch.tensor(True))
+        found = [output[row, None], *(part[row, None, :, : slot + 1] for part in cache)]
+        memory.assert_matches(found, [expected, *filled[row]])
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(101, 264), (1, 13)])

@@ -10,14 +10,14 @@ import torch
 
 from support import GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, ROOT, SMALL, STYLES, needs_max
 from tenfold.backends import create_backend
-from tenfold.backends.device import open_device
-from tenfold.backends.max.compiled import Build
-from tenfold.backends.max.operations import mojo_attention
-from tenfold.backends.max.programs import programs_for
-from tenfold.backends.max.tracing import Input, Program, Sizes, trace
+from tenfold.backends.hardware.device import open_device
+from tenfold.backends.max.attention import mojo_attention
+from tenfold.backends.max.compiler.builds import Build
+from tenfold.backends.max.traces.programs import programs_for
+from tenfold.backends.max.traces.tracing import Input, Program, Sizes, trace
 from tenfold.errors import UnsupportedError
 from tenfold.experiments.gate import run_gate
-from tenfold.model.operations import written_out_attention
+from tenfold.model.operations import unfused_attention
 
 slow = pytest.mark.slow
 pytestmark = needs_max
@@ -26,7 +26,7 @@ pytestmark = needs_max
 def lower(*arguments):
     from max.graph import DeviceRef
 
-    from tenfold.backends.max import lowering
+    from tenfold.backends.max.compiler import lowering
 
     return lowering.lower(arguments[0], DeviceRef.CPU(), *arguments[1:])
 
@@ -95,7 +95,7 @@ def test_the_mojo_attention_in_pytorch_matches_fp64(shape):
         output = attend(*tensors, None)
         return [found.double() for found in (output, *torch.autograd.grad(output, tensors, gradient.to(dtype)))]
 
-    expected = results(written_out_attention, torch.float64)
+    expected = results(unfused_attention, torch.float64)
     torch.testing.assert_close(results(mojo_attention, torch.float32), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -106,7 +106,8 @@ def test_only_attention_in_mojo_is_a_row_of_its_own(cli):
 
 
 def compile_a_part_for_a_radeon(path):
-    from tenfold.backends.max import compiled, programs
+    from tenfold.backends.max.compiler import builds as compiled
+    from tenfold.backends.max.traces import programs
 
     whole = programs.programs_for
     head = [program for program in whole(GPT2_STYLE, "train", "bf16", True) if program.name == "head_backward"]
@@ -116,7 +117,7 @@ def compile_a_part_for_a_radeon(path):
 
 @slow
 def test_the_mojo_kernels_and_a_backward_pass_compile_for_a_radeon(tmp_path):
-    """The head has a norm, a softmax, both gradient products and a write in place, in a third of the time."""
+    """The head has a norm, a softmax, both gradient matmuls and a write in place, in a third of the time."""
     script = f"import runpy; runpy.run_path({__file__!r})['compile_a_part_for_a_radeon']({str(tmp_path / 'out')!r})"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "tests")
     assert b"gfx1201" in (tmp_path / "out").read_bytes()

@@ -8,7 +8,7 @@ import pytest
 
 from support import GPT2_STYLE, SMALL, random_weights
 from tenfold.backends import create_backend
-from tenfold.backends.device import open_device
+from tenfold.backends.hardware.device import open_device
 from tenfold.backends.onnx import store
 from tenfold.backends.onnx.engine import Engine, cache_home
 from tenfold.experiments.gate import run_gate

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from support import GPT2_STYLE, OTHER_STYLE, STYLES, random_weights
 from tenfold.backends import create_backend
-from tenfold.backends.device import open_device
+from tenfold.backends.hardware.device import open_device
 from tenfold.backends.onnx.engine import Engine
 from tenfold.backends.onnx.migraphx import rejected_nodes
 from tenfold.backends.onnx.store import stored_graph
@@ -63,7 +63,7 @@ def test_every_variant(config, weight_format, tmp_path):
         assert rejected_nodes(seen) == [] and "Shape" not in {node.op_type for node in seen.graph.node}
         assert all(size.dim_value for value in seen.graph.input for size in value.type.tensor_type.shape.dim)
 
-    # Only matrix products read the cache, in place, and only the new slots come out.
+    # Only matmuls read the cache, in place, and only the new slots come out.
     run = optimised(Engine(folder, "cpu"), ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED, tmp_path / "run.onnx").graph
     cache = {value.name for value in run.input if value.name.startswith(("keys_", "values_"))}
     readers = [node.op_type for node in run.node if cache & set(node.input) and node.op_type != "Shape"]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import real_data
-from tenfold.experiments.cleaning import clean_blocks, count_leftovers
+from tenfold.experiments.benchmarks.cleaning import clean_blocks, count_leftovers
 from tenfold.pipeline.corpus.files import TextFile
 from tenfold.pipeline.corpus.nesting import TooDeepError
 from tenfold.pipeline.corpus.wikitext import Cleaner

@@ -15,7 +15,7 @@ from tenfold.pipeline.qa.reading import read_examples
 from tenfold.pipeline.qa.scoring import exact_match, f1
 from tenfold.pipeline.qa.template import Template
 from tenfold.pipeline.qa.tokenizing import encode_example
-from tenfold.pipeline.tokenizer import END_TOKEN, Tokenizer
+from tenfold.pipeline.tokens.tokenizer import END_TOKEN, Tokenizer
 from tenfold.pipeline.training.batches import Row, micro_batches
 
 TOKENIZER = Tokenizer.train(["Context: Question: Answer: filler needle café"] * 3, 400)

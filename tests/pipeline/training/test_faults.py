@@ -13,7 +13,7 @@ from tenfold import storage
 from tenfold.backends.interface import TrainState
 from tenfold.errors import UserError
 from tenfold.pipeline.checkpoint import FORMAT_VERSION, Checkpoint, save_checkpoint
-from tenfold.pipeline.tokenizer import Tokenizer
+from tenfold.pipeline.tokens.tokenizer import Tokenizer
 
 PRETRAIN = ["stage=pretrain", *SMALL]
 RUN = Path("runs/pretrain/default")

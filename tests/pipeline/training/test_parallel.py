@@ -14,8 +14,8 @@ import torch
 from support import ROOT, SMALL
 from tenfold.experiments.records import load_records
 from tenfold.pipeline.checkpoint import Checkpoint
-from tenfold.pipeline.held_tokens import held_tokens
 from tenfold.pipeline.pretrain import TextWindows
+from tenfold.pipeline.tokens.current import current_dataset
 from tenfold.pipeline.workdir import RunFolder
 
 # Five rows a step, two at a time: the ranks get unequal shares, and unequal numbers of micro-batches.
@@ -122,7 +122,7 @@ def test_when_a_rank_is_stopped_so_is_the_job_and_its_last_checkpoint_is_whole(c
 
 
 def test_the_ranks_shares_of_a_step_are_disjoint_and_leave_nothing_out(pretrained):
-    data = TextWindows(held_tokens(Path(pretrained.parents[2])), 48, 240, seed=0)
+    data = TextWindows(current_dataset(Path(pretrained.parents[2])), 48, 240, seed=0)
     whole, *shares = (
         [tuple(row.tokens) for row in data.step_rows(5, share).rows]
         for share in (slice(None), slice(0, None, 2), slice(1, None, 2))

@@ -13,13 +13,13 @@ import pytest
 
 from support import SMALL, tensor_bytes
 from tenfold.backends.interface import StepResult
-from tenfold.backends.loss_scale import LossScale
-from tenfold.backends.torch_optimizer import TorchAdamW
-from tenfold.backends.torch_trainer import TorchTrainer
-from tenfold.pipeline import checksums
+from tenfold.backends.optim.loss_scale import LossScale
+from tenfold.backends.pytorch.optimizer import TorchAdamW
+from tenfold.backends.pytorch.trainer import TorchTrainer
 from tenfold.pipeline.checkpoint import Checkpoint
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.prepare import prepare
+from tenfold.pipeline.tokens import checksums
 from tenfold.pipeline.training import saving
 
 PRETRAIN = ["stage=pretrain", *SMALL]

@@ -1,0 +1,54 @@
+"""What the decoders share: each row's count of the tokens that it holds, which may not pass the context."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+
+def checked_lengths(tokens: Tensor, lengths: Tensor | None) -> list[int]:
+    """Of prompts (batch, time) that are padded on the right."""
+    found = [tokens.size(1)] * len(tokens) if lengths is None else lengths.tolist()
+    if len(found) != len(tokens) or not all(1 <= length <= tokens.size(1) for length in found):
+        raise ValueError(f"Each row needs a length between 1 and {tokens.size(1)}.")
+    return found
+
+
+class AppendingDecoder(ABC):
+    """A shorter prompt's padding fills slots too. They lie past its position, and its own tokens overwrite them."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self.lengths = [0]
+
+    @property
+    def length(self) -> int:
+        """Of the longest row."""
+        return max(self.lengths)
+
+    def prefill(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        ends, self.lengths = checked_lengths(tokens, lengths), [0] * len(tokens)
+        tokens = tokens[:, : max(ends)]
+        logits = self._append(tokens, None if len(set(ends)) == 1 else torch.tensor(ends) - 1)
+        self.lengths = ends
+        return logits
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return self._append(tokens[:, None], None)
+
+    def _advance(self, count: int) -> list[int]:
+        """Claim the next slots and return each row's first. A write past the end would corrupt a GPU's context."""
+        if self.length + count > self.context:
+            raise ValueError(f"The cache holds {self.context} tokens, and is full.")
+        starts, self.lengths = self.lengths, [length + count for length in self.lengths]
+        return starts
+
+    def _positions(self, count: int, device: torch.device | str = "cpu") -> Tensor:
+        """Claim the next slots, and give them as (batch, count)."""
+        if len(set(starts := self._advance(count))) == 1:  # which copies nothing to the device
+            return torch.arange(starts[0], starts[0] + count, device=device).expand(len(starts), -1)
+        return (torch.tensor(starts)[:, None] + torch.arange(count)).to(device)
+
+    @abstractmethod
+    def _append(self, tokens: Tensor, last: Tensor | None) -> Tensor:
+        """Claims slots for tokens (batch, time). Gives the logits after them, or after each row's `last` (batch,)."""

@@ -1,0 +1,35 @@
+"""CUDA graphs: record a function's kernels once, then launch them all with one call."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+Program = Callable[[], None]
+
+
+def capture(programs: Sequence[Program], after_rehearsal: Program = lambda: None) -> list[Program]:
+    """Each program must read and write only tensors that outlive it, and never read a value back to the host.
+
+    The graphs share one memory pool, so put the hungriest first. Each program is rehearsed once for real, to compile
+    and to let libraries set up; the caller makes that harmless.
+    """
+    stream = _side_stream(torch.cuda.current_device())
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for program in programs:
+            program()
+        after_rehearsal()  # on this stream, whose cached memory no other may use
+    torch.cuda.current_stream().wait_stream(stream)
+    pool = torch.cuda.graph_pool_handle()
+    replays: list[Program] = []
+    for program in programs:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, stream=stream):
+            program()
+        replays.append(graph.replay)
+    return replays
+
+
+# One per device: BLAS keeps a workspace for every stream that it has ever seen.
+_side_stream = functools.cache(lambda index: torch.cuda.Stream(index))

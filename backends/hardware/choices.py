@@ -1,0 +1,82 @@
+"""Whose kernel is fastest for a piece of work on this device: timed once, and remembered in the cache folder."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from tenfold import storage
+from tenfold.backends.hardware.contention import _gpu_is_busy
+from tenfold.backends.hardware.device import Device, kernel_switches
+from tenfold.console import say
+from tenfold.errors import UserError
+
+_MARGIN = 0.97  # a later candidate must win clearly
+_METHOD = 2  # in the file's name, so that choices which may have been timed on a busy card are left behind
+_ROUNDS = 2  # so that a short burst of other work cannot spoil every sample of one candidate
+
+# By file and work. One process must agree with itself, or a run would use other kernels than its gate.
+_provisional: dict[Path, dict[str, str]] = {}
+_consulted: dict[Path, dict[str, str]] = {}
+
+
+class Choices:
+    def __init__(self, device: Device, owner: str = "pytorch", version: object = None) -> None:
+        machine = [device.name, torch.__version__, kernel_switches(), version, _METHOD]
+        self.device, self.path = device, storage.cache_folder() / owner / f"{storage.digest(machine)}.json"
+        self.chosen = _stored(self.path) | _provisional.get(self.path, {})
+
+    def fastest(self, work: str, timers: Mapping[str, Callable[[], float]], when_busy: str | None = None) -> str:
+        """A timer gives infinity for a kernel that cannot run. If all do, it is the first.
+
+        On a busy device the choice holds for this process alone, and is `when_busy` if that is given.
+        """
+        if self.chosen.get(work) not in timers:
+            name, was_busy = self._race(timers)
+            self.chosen[work] = when_busy if was_busy and when_busy else name
+            if was_busy and not _provisional:
+                say(f"Another program is using {self.device.name}, so what is timed now is not remembered.")
+            if was_busy or not self._store(work):
+                _provisional.setdefault(self.path, {})[work] = self.chosen[work]
+        _consulted.setdefault(self.path, {})[work] = self.chosen[work]
+        return self.chosen[work]
+
+    def _race(self, timers: Mapping[str, Callable[[], float]]) -> tuple[str, bool]:
+        """The winner, and whether the device was busy."""
+        seconds, was_busy = dict.fromkeys(timers, math.inf), _gpu_is_busy(self.device)
+        for _ in range(_ROUNDS):
+            seconds = {name: min(seconds[name], timer()) for name, timer in timers.items()}
+            if was_busy := was_busy or _gpu_is_busy(self.device):
+                break
+        winner = next(iter(timers))
+        for name in timers:
+            winner = name if seconds[name] < _MARGIN * seconds[winner] else winner
+        return winner, was_busy
+
+    def _store(self, work: str) -> bool:
+        try:
+            storage.write_versioned(self.path, "choices", 1, {"chosen": _stored(self.path) | {work: self.chosen[work]}})
+        except OSError:  # a read-only cache only costs the timing
+            return False
+        return True
+
+
+def _stored(path: Path) -> dict[str, str]:
+    with suppress(UserError, OSError, KeyError, TypeError, ValueError):  # missing or damaged: all is timed again
+        return dict(storage.read_versioned(path, "choices", 1, fix="")["chosen"])
+    return {}
+
+
+def _choices_made() -> dict[str, dict[str, str]]:
+    """All that this process has gone by, by file."""
+    return {str(path): dict(chosen) for path, chosen in _consulted.items()}
+
+
+def _still_hold(made: Mapping[str, Mapping[str, str]]) -> bool:
+    """Whether the same work would get the same kernels now."""
+    return all(
+        chosen.items() <= (_stored(Path(path)) | _provisional.get(Path(path), {})).items()
+        for path, chosen in made.items()
+    )

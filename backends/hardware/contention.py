@@ -1,0 +1,66 @@
+"""Whether other programs are using the device, which spoils any timing."""
+
+import functools
+import itertools
+import os
+import statistics
+
+import psutil
+import torch
+
+from tenfold.backends.hardware.device import Device
+from tenfold.backends.hardware.sensors import _read_at_rest, _shows_load, find_sensors
+
+_WATCHED_MS = 20
+_STALL_MS = 0.7  # another program's turn lasts a millisecond or more, and a clock's ramp adds less than this
+_STALLED_SHARE = 0.1  # a desktop takes less
+_CROWDING_CORES = 0.25
+_TICKS_SECONDS = 0.05  # the kernel counts CPU time in hundredths
+
+
+def _gpu_is_busy(device: Device) -> bool:
+    """NVIDIA gives programs turns, which shows as stalls. AMD runs them side by side, which only its sensor shows."""
+    if not (device.is_gpu and torch.cuda.is_available()):
+        return False
+    device.synchronize()
+    return _was_loaded(device.torch, device.name) or _stalls(device)
+
+
+@functools.cache
+def _was_loaded(place: torch.device, name: str) -> bool:
+    """Asked once, since it costs a second after any work of our own."""
+    return _shows_load(_read_at_rest(find_sensors(Device(place, name))))
+
+
+def _stalls(device: Device) -> bool:
+    """Kernels that spin for a tenth of a millisecond, queued well ahead so that a slow host is no stall."""
+    cycles = 10_000 if torch.version.hip else 200_000  # AMD's counter may tick at 100 MHz
+    gaps: list[float] = []
+    while sum(gaps) < _WATCHED_MS:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(100)]
+        for event in events:
+            torch.cuda._sleep(cycles)
+            event.record()
+        device.synchronize()
+        gaps += [earlier.elapsed_time(later) for earlier, later in itertools.pairwise(events)]
+    longest_usual = statistics.median(gaps) + _STALL_MS
+    return sum(gap for gap in gaps if gap > longest_usual) > _STALLED_SHARE * sum(gaps)
+
+
+def _our_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def _others_cpu_seconds() -> float:
+    """A running total of what other programs, and a hypervisor, have taken of the cores that we may use."""
+    ours = _our_cores()
+    cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in ours]
+    used = sum(times.user + times.nice + times.system + getattr(times, "steal", 0) for times in cores)
+    return used - sum(os.times()[:2])
+
+
+def _cpu_was_busy(others_seconds: float, seconds: float, threads: int) -> bool:
+    """If they took more than the cores that our threads leave. A core's second hardware thread is no spare one."""
+    cores = len(_our_cores())
+    spare = max(0, min(cores, psutil.cpu_count(logical=False) or cores) - threads)
+    return others_seconds > (spare + _CROWDING_CORES) * seconds + _TICKS_SECONDS

@@ -1,0 +1,1 @@
+"""Traced programs become MAX graphs, and those become files."""

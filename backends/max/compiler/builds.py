@@ -1,0 +1,145 @@
+"""Compiled programs, kept in the user's cache folder or made ahead of time for another machine."""
+
+import multiprocessing
+import re
+import time
+from dataclasses import asdict, dataclass, replace
+from importlib import metadata
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tenfold import storage
+from tenfold.backends.hardware.device import DTYPES
+from tenfold.backends.max.contenders import Entry
+from tenfold.backends.max.installation import quiet_environment
+from tenfold.console import say
+from tenfold.errors import UnavailableError, UnsupportedError, UserError
+from tenfold.model.own.config import AnyConfig
+from tenfold.model.own.source import name_file
+
+# Whole folders, so that a file that is moved or added is never left out.
+_SOURCES = (
+    *("model", "backends/max/compiler", "backends/max/traces", "backends/max/kernels", "backends/max/users_gemm.mojo"),
+    *("backends/optim", "backends/benchmarks.py", "backends/max/contenders.py", "backends/pytorch/decoder.py"),
+)
+_REPORT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Build:
+    """Everything that a compiled file depends on. Depth, batch and length are not among them."""
+
+    config: AnyConfig | None
+    work: str  # "train" or "decode"; or "attention", "muon" or "kernels", which need no config
+    precision: str
+    target: str  # a GPU such as sm_90a or gfx1201, or this machine's CPU by name
+    mojo_attention: bool = False
+    mojo_matmul: bool = False
+    entries: tuple[Entry, ...] = ()  # the kernels to time
+    users_gemm: str | None = None  # its source
+    vendor_matmul: bool = False  # with `mojo_matmul`: its large matmuls go to BLAS
+    own_source: tuple[str, str] | None = None  # the path and fingerprint of a user's model
+
+    @property
+    def gpu_api(self) -> str | None:
+        return "cuda" if self.target.startswith("sm_") else "hip" if self.target.startswith("gfx") else None
+
+    @property
+    def file_name(self) -> str:
+        build = asdict(replace(self, config=self.config and replace(self.config, name="", layers=1)))
+        key = storage.digest([build, storage.code_digest(*_SOURCES), metadata.version("max")])
+        return f"{self.work}-{self.precision}-{self.target if self.gpu_api else 'cpu'}-{key}.mef"
+
+
+def compiled_file(build: Build, folder: Path | None = None) -> Path:
+    """Compile it if the folder lacks a whole copy."""
+    folder = folder or storage.cache_folder() / "max"
+    path = folder / build.file_name
+    if not _is_whole(path):
+        # A lock for each build, so that others compile meanwhile.
+        with storage.locked(folder / ".locks" / path.stem, busy_fix=None):
+            for draft in folder.glob(f".{path.stem}.*"):  # which a kill has left
+                draft.unlink()
+            if not _is_whole(path):  # another process may have made it meanwhile
+                with storage.atomic(path) as draft:
+                    _compile_apart(build, draft)
+                storage.write_versioned(path.with_suffix(".json"), "mef", 1, {"checksum": storage.checksum(path)})
+    return path
+
+
+def _is_whole(path: Path) -> bool:
+    """A damaged file would crash the process that loads it."""
+    try:
+        return storage.read_versioned(path.with_suffix(".json"), "mef", 1, fix="").get("checksum") == storage.checksum(
+            path
+        )
+    except (UserError, FileNotFoundError):
+        return False
+
+
+def _compile_apart(build: Build, path: Path) -> None:
+    """In a process of its own: the compiler ignores Ctrl-C, keeps gigabytes, and takes its target once per process."""
+    say(f"Compiling MAX's graphs ({build.work}, {build.precision}). This takes minutes, once for this kind of model.")
+    context, started = multiprocessing.get_context("spawn"), time.monotonic()
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_compile, args=(build, path, sender))
+    process.start()
+    try:
+        while process.join(_REPORT_SECONDS) or process.is_alive():  # type: ignore[func-returns-value]
+            say(f"Still compiling, after {time.monotonic() - started:.0f} s.")
+    finally:
+        process.kill()
+        process.join()
+    if receiver.poll():
+        raise receiver.recv()
+    if process.exitcode:
+        raise UnavailableError(
+            f"MAX's compiler ended with code {process.exitcode}. Free some memory, or use backend=eager."
+        )
+    say(f"Compiled in {time.monotonic() - started:.0f} s.")
+
+
+def _compile(build: Build, path: Path, errors: Connection) -> None:
+    quiet_environment()
+    if build.own_source:
+        name_file(build.own_source[0])
+    from max import driver, engine, graph
+    from mojo.paths import MojoCompilationError
+
+    from tenfold.backends.max.compiler.kernel_graphs import kernel_module, users_package
+    from tenfold.backends.max.compiler.lowering import KERNELS, lower, packaged
+    from tenfold.backends.max.traces.programs import programs_for
+
+    if build.gpu_api:
+        driver.set_virtual_cpu_target("x86-64-v3")
+        driver.set_virtual_device_api(build.gpu_api)
+        driver.set_virtual_device_target_arch(build.target)
+        driver.set_virtual_device_count(1)
+    device = driver.Accelerator() if build.gpu_api else driver.CPU()
+    place = graph.DeviceRef.from_device(device)
+    try:
+        with TemporaryDirectory() as scratch:
+            package = KERNELS if build.users_gemm is None else users_package(build.users_gemm, Path(scratch))
+            if build.entries:
+                module = kernel_module(build.entries, DTYPES[build.precision], place, package)
+            else:
+                gpu_kernels = build.mojo_matmul and build.gpu_api is not None
+                programs = programs_for(build.config, build.work, build.precision, build.mojo_attention, gpu_kernels)
+                module = lower(programs, place, build.mojo_matmul, build.vendor_matmul)
+            kernels = [packaged(package)] if build.mojo_attention or build.mojo_matmul or build.entries else []
+            engine.InferenceSession(devices=[device]).compile(module, custom_extensions=kernels).export_mef(path)
+    except UserError as error:
+        errors.send(error)
+    except (RuntimeError, ValueError, MojoCompilationError) as error:
+        errors.send(_explained(build, str(error.__cause__ or error) if isinstance(error, RuntimeError) else str(error)))
+
+
+def _explained(build: Build, output: str) -> UserError:
+    if build.users_gemm is None:
+        fix = "Use backend=eager, or stage=precompile on a machine with the whole of MAX."
+        return UnsupportedError(f"MAX cannot compile {build.file_name} ({' '.join(output.split())[:1000]}). {fix}")
+    if own := re.search(r"/gemm\.mojo:(\d+):\d+: error: (.*)", output):
+        return UserError(f"backend.gemm does not compile. Line {own[1]}: {own[2][:300]}")
+    cause = next(iter(re.findall(r"error: (.*)", output)), " ".join(output.split()))
+    return UserError(f"backend.gemm cannot be called ({cause[:300]}). Define gemm as docs/examples/gemm.mojo does.")

@@ -1,0 +1,68 @@
+"""One graph for each kernel that stage=kernels times, with fixed shapes, for which MAX picks its best kernels."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from max.graph import DeviceRef, Graph, Module, TensorType, TensorValue, ops
+
+from tenfold.backends.benchmarks import CausalAttention, Matmul
+from tenfold.backends.max.compiler.gpu_rules import vendor_matmul
+from tenfold.backends.max.compiler.lowering import KERNELS, add_graph, packaged
+from tenfold.backends.max.compiler.rules import DTYPES, Result, mojo_matmul
+from tenfold.backends.max.contenders import USERS, VENDORS, Entry
+from tenfold.backends.max.traces.operations import traced_attention
+from tenfold.backends.max.traces.tracing import Input, Program, Sizes, trace
+from tenfold.model.operations import unfused_attention
+
+
+def users_package(source: str, folder: Path) -> Path:
+    package = folder / "users_gemm"
+    package.mkdir()
+    (package / "gemm.mojo").write_text(source, encoding="utf-8")
+    shutil.copy(KERNELS.with_name("users_gemm.mojo"), package / "operation.mojo")
+    (package / "__init__.mojo").touch()
+    return package
+
+
+def kernel_module(entries: Sequence[Entry], dtype: torch.dtype, device: DeviceRef, package: Path) -> Module:
+    module = Module()
+    for entry in entries:
+        case = entry.case
+        if isinstance(case, Matmul) or entry.kernel == "MAX, fused":
+            types = [TensorType(DTYPES[dtype], shape, device) for shape in case.shapes]
+            with Graph(entry.graph, input_types=types, module=module, custom_extensions=[packaged(package)]) as graph:
+                graph.output(_operation(entry, device)(*(given.tensor for given in graph.inputs)))
+        else:
+            add_graph(module, _traced_attention(entry, case, dtype), device, with_mojo_matmul=False)
+    return module
+
+
+def _traced_attention(entry: Entry, case: CausalAttention, dtype: torch.dtype) -> Program:
+    """As the backend lowers it."""
+    attend, sizes = traced_attention if entry.kernel == "Mojo" else unfused_attention, Sizes([])
+    inputs = [Input(shape, dtype) for shape in case.shapes]
+    (given,), (outputs,) = trace(lambda tensors: [case.using(attend, *tensors)], [inputs], sizes)
+    return Program(entry.graph, sizes, given, outputs)
+
+
+def _operation(entry: Entry, device: DeviceRef) -> Callable[..., TensorValue]:
+    case = entry.case
+    if isinstance(case, CausalAttention):
+        from max.nn.attention import MHAMaskVariant
+        from max.nn.kernels import flash_attention_gpu
+
+        return lambda *given: flash_attention_gpu(*given, MHAMaskVariant.CAUSAL_MASK, case.head_dim**-0.5)
+
+    def matmul(left: TensorValue, right: TensorValue) -> TensorValue:
+        out = Result([case.m, case.n], left.dtype, device)
+        if entry.kernel == USERS:
+            return ops.custom("users_gemm", device, [left, right], [out.type])[0].tensor
+        if entry.kernel == "MAX":
+            return ops.matmul(left.T if case.transposed[0] else left, right.T if case.transposed[1] else right)
+        if entry.kernel == VENDORS:
+            return vendor_matmul(out, left, right, case.transposed)
+        return mojo_matmul(out, left, right, case.transposed, tiled=entry.kernel == "Mojo, tiled")
+
+    return matmul

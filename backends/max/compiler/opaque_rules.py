@@ -1,0 +1,67 @@
+"""Rules for the further operations that users' models have, and ours does not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from max.dtype import DType
+from max.graph import TensorValue, ops
+from torch import Tensor
+
+from tenfold.backends.max.compiler.rules import RULES, Result, cast, comparison, elementwise, ours
+from tenfold.backends.max.traces.tracing import aten, constant
+
+
+def _constant(out: Result, value: Tensor) -> TensorValue:
+    plain = value.float() if value.dtype == torch.bfloat16 else value
+    return cast(ops.constant(plain.contiguous().numpy(), device=out.device), out.dtype).reshape(out.shape)
+
+
+def _uniform(out: Result, like: TensorValue, seed: TensorValue, index: int) -> TensorValue:
+    ops.random.set_seed(seed + index)
+    return ops.random.uniform(out.type)
+
+
+def _scattered(
+    out: Result, base: TensorValue, part: TensorValue, axis: int = 0, start: Any = None, stop: Any = None
+) -> TensorValue:
+    axis %= base.rank
+    if part.shape == base.shape:
+        return out.operand(part)
+    start, stop, _ = slice(start, stop).indices(size := int(base.shape[axis]))
+    before, after = (
+        [base[(*[slice(None)] * axis, slice(a, b))]] if a < b else [] for a, b in ((0, start), (stop, size))
+    )
+    return ops.concat([*before, out.operand(part), *after], axis)
+
+
+def _select_scatter(out: Result, base: TensorValue, part: TensorValue, axis: int, index: int) -> TensorValue:
+    index %= int(base.shape[axis])
+    return _scattered(out, base, ops.unsqueeze(part, axis % base.rank), axis, index, index + 1)
+
+
+def _variance(
+    out: Result, x: TensorValue, axes: Sequence[int], correction: float | None = 1, keepdim: bool = False
+) -> TensorValue:
+    (axis,), x = axes, cast(x, DType.float32)
+    centred, count = x - ops.mean(x, axis), int(x.shape[axis]) - (1 if correction is None else correction)
+    return cast(ops.sum(centred * centred, axis) / count, out.dtype).reshape(out.shape)
+
+
+OPAQUE_RULES: dict[Any, Callable[..., Any]] = {
+    constant: _constant,
+    ours.uniform.default: _uniform,
+    aten.slice_scatter.default: _scattered,
+    aten.select_scatter.default: _select_scatter,
+    aten.var.correction: _variance,
+    aten.copy.default: lambda out, old, new: ops.broadcast_to(out.operand(new), out.shape),
+    aten.empty.memory_format: lambda out, *given, **named: RULES[aten.scalar_tensor.default](out, 0),
+    aten.erf.default: elementwise(ops.erf),
+    aten.log.default: elementwise(ops.log),
+    aten.abs.default: elementwise(ops.abs),
+    aten.maximum.default: elementwise(ops.max),
+    **dict.fromkeys((aten.ne.Tensor, aten.ne.Scalar), comparison(ops.not_equal)),
+    **dict.fromkeys((aten.ge.Tensor, aten.ge.Scalar), comparison(ops.greater_equal)),
+    **dict.fromkeys((aten.gt.Tensor, aten.gt.Scalar), comparison(ops.greater)),
+    **dict.fromkeys((aten.lt.Tensor, aten.lt.Scalar), comparison(lambda left, right: ops.greater(right, left))),
+}

@@ -1,0 +1,53 @@
+"""The one model with a single block, run piece by piece on tensors that stand for a program's inputs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tenfold.backends.max.traces.tracing import Input, Sizes
+from tenfold.model.config import ModelConfig
+from tenfold.model.operations import Operations, unfused_attention
+from tenfold.model.transformer import Transformer
+
+Tensors = list[Tensor]
+TOKENS = Input(("rows", "length"), torch.int64)
+
+
+class Part(nn.Module):
+    """Lets `functional_call` run any method of the model on the tensors that it is given."""
+
+    def __init__(self, config: ModelConfig, precision: str) -> None:
+        super().__init__()
+        with torch.device("meta"):
+            self.model = Transformer(replace(config, layers=1), Operations(unfused_attention))
+        self.precision = precision
+        fixed = [size for parameter in self.model.parameters() for size in parameter.shape]
+        self.sizes = Sizes([*fixed, config.context])
+
+    def inputs(self, names: Sequence[str]) -> list[Input]:
+        return [Input(tuple(p.shape), p.dtype) for p in map(self.model.get_parameter, names)]
+
+    def forward(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return method(*arguments)
+
+    def run(self, names: Sequence[str], weights: Tensors, method: Callable[..., Any], *arguments: Any) -> Any:
+        named = {f"model.{name}": weight for name, weight in zip(names, weights, strict=True)}
+        with self._autocast():
+            return torch.func.functional_call(self, named, (method, *arguments))
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast("cpu", torch.bfloat16, enabled=self.precision == "bf16", cache_enabled=False)
+
+
+def hidden_states(config: ModelConfig) -> Input:
+    return Input(("rows", "length", config.width))
+
+
+def placement(config: ModelConfig, rows: int | str = 1) -> list[Input]:
+    """What the embedding hands every block beside its input: the positions, and any rotary angles."""
+    angles = [Input((rows, 1, "length", config.head_dim // 2))] * 2 * (config.positions == "rotary")
+    return [Input((rows, "length"), torch.int64), *angles]

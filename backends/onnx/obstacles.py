@@ -1,0 +1,33 @@
+"""The nodes of a model's graph that MIGraphX rejects, with the lines that make them."""
+
+import re
+import traceback
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnx
+
+from tenfold.backends.onnx.graph import exported_program
+from tenfold.backends.onnx.migraphx import rejections
+from tenfold.backends.opaque.compiling import source_file
+from tenfold.backends.registry import Obstacles
+from tenfold.model.own.config import AnyConfig
+from tenfold.model.own.source import place_in
+from tenfold.model.weights import initial_weights
+
+
+def rejected_nodes(config: AnyConfig) -> Obstacles:
+    def place(node: Any) -> str:
+        stack = {item.key: item.value for item in node.metadata_props}.get("pkg.torch.onnx.stack_trace", "")
+        frames = [
+            traceback.FrameSummary(file, int(line), "") for file, line in re.findall(r'File "(.*?)", line (\d+)', stack)
+        ]
+        return place_in(source_file(config), frames) or "made by the exporter"
+
+    with TemporaryDirectory() as scratch:  # by way of a file, since a graph in memory holds at most 2 GB
+        exported_program(config, initial_weights(config, 0), "fp32")[0].save(Path(scratch, "graph"), external_data=True)
+        return [
+            (reason, place(node))
+            for node, reason in rejections(onnx.load(Path(scratch, "graph"), load_external_data=False))
+        ]

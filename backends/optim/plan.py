@@ -1,0 +1,103 @@
+"""What an update does to each parameter, and the state that it keeps. Every trainer and every estimate reads this."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from tenfold.backends.optim.update import MOMENTS, OptimizerConfig
+from tenfold.model.own.config import AnyConfig
+from tenfold.model.parameters import Parameter, Role
+from tenfold.model.weights import Weights, parameters_of
+
+_STACK = 2**26  # elements that Muon takes at once: enough to fill a GPU, and 256 MiB for each temporary
+_MOMENTS_OF = {"adamw": MOMENTS, "muon": MOMENTS[:1], "frozen": ()}
+
+
+class Slot(NamedTuple):
+    shape: torch.Size
+    role: Role
+    rule: Literal["adamw", "muon", "frozen"]
+    decay: float
+    state_dtype: torch.dtype = torch.float32  # of its moments on the device. They are stored in fp32
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return _MOMENTS_OF[self.rule]
+
+
+@dataclass(frozen=True)
+class UpdatePlan:
+    config: OptimizerConfig
+    slots: Mapping[str, Slot]
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Parameter], config: OptimizerConfig) -> "UpdatePlan":
+        def slot(parameter: Parameter) -> Slot:
+            # The embeddings and the head are tables, whose rows are used apart, so they stay with AdamW.
+            takes_muon = config.matrices == "muon" and parameter.role == "matrix"
+            decay = 0.0 if parameter.role in ("bias", "norm") else config.weight_decay
+            rule = "frozen" if not parameter.is_trained else "muon" if takes_muon else "adamw"
+            return Slot(parameter.shape, parameter.role, rule, decay)  # type: ignore[arg-type]
+
+        return cls(config, {name: slot(parameter) for name, parameter in parameters.items()})
+
+    @property
+    def trained(self) -> dict[str, Slot]:
+        return {name: slot for name, slot in self.slots.items() if slot.rule != "frozen"}
+
+    @property
+    def moment_keys(self) -> dict[str, str]:
+        """Each moment's key in a state, with its parameter's name."""
+        slots = self.slots.items()
+        return {f"{moment}/{name}": name for moment in MOMENTS for name, slot in slots if moment in slot.moments}
+
+    @property
+    def adamw_groups(self) -> dict[float, list[str]]:
+        """By weight decay."""
+        groups: dict[float, list[str]] = {}
+        for name, slot in self.slots.items():
+            if slot.rule == "adamw":
+                groups.setdefault(slot.decay, []).append(name)
+        return groups
+
+    @property
+    def muon_stacks(self) -> list[list[str]]:
+        """Lists of matrices of one shape, which share each batched matmul."""
+        by_shape: dict[torch.Size, list[str]] = {}
+        for name, slot in self.slots.items():
+            if slot.rule == "muon":
+                by_shape.setdefault(slot.shape, []).append(name)
+        stacks = []
+        for shape, names in by_shape.items():
+            count = min(len(names), math.ceil(len(names) * shape.numel() / _STACK))
+            stacks += [names[start::count] for start in range(count)]
+        return stacks
+
+    @property
+    def device_bytes(self) -> int:
+        """Of the weights and gradients in fp32, and the moments."""
+        return sum(
+            slot.shape.numel() * (4 + 4 * bool(slot.moments) + len(slot.moments) * slot.state_dtype.itemsize)
+            for slot in self.slots.values()
+        )
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return sum(4 * slot.shape.numel() * (1 + len(slot.moments)) for slot in self.trained.values())
+
+
+def plan_updates(model: AnyConfig, config: OptimizerConfig) -> UpdatePlan:
+    return UpdatePlan.of(parameters_of(model), config)
+
+
+def _plan_for_tensors(weights: Weights, config: OptimizerConfig) -> UpdatePlan:
+    """For a caller that has no model to give. Its tables are those that have the names of ours."""
+    tables = ("embedding.weight", "position_embedding.weight", "head.weight")
+
+    def role(name: str, ndim: int) -> Role:
+        return "norm" if ndim < 2 else "tensor" if ndim > 2 else "embedding" if name in tables else "matrix"
+
+    return UpdatePlan.of({name: Parameter(w.shape, role(name, w.ndim)) for name, w in weights.items()}, config)

@@ -1,0 +1,146 @@
+"""The optimiser step that every trainer runs: start the gradient, add each micro-batch to it, and update."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tenfold.backends.hardware.capture import Program
+from tenfold.backends.hardware.ranks import Ranks
+from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState, count_targets
+from tenfold.backends.optim.loss_scale import LossScale
+from tenfold.model.operations import IGNORE
+
+
+def step_seed(seed: int, updates: int) -> int:
+    """The CPU's generator reads only 32 bits."""
+    return (seed * 2_654_435_761 + updates) % 2**32
+
+
+class StepLoop(ABC):
+    """A subclass supplies a few programs over fixed buffers, which the loop runs as often as a step needs.
+
+    Everything that changes between steps enters through a buffer, and no program reads a value back. So each can be a
+    CUDA graph that bakes nothing in, and the update itself must leave a step whose norm is not finite undone.
+    """
+
+    draws = False  # from torch's generator, which each step then seeds
+
+    def __init__(
+        self, state: TrainState, spec: TrainerSpec, place: torch.device, precision: str, ranks: Ranks | None = None
+    ) -> None:
+        self.spec, self.precision, self.ranks = spec, precision, ranks or Ranks()
+        self._count_from(state)
+        self.lr, self.loss_scale, self.loss_weight = self.controls = torch.ones(3, device=place)
+        self.loss_sum, self.grad_norm = self.results = torch.zeros(2, device=place)
+        shapes = sorted(set(spec.shapes), key=math.prod, reverse=True)
+        # (2, rows, length): inputs and targets, which travel to the device together.
+        self.buffers = {shape: torch.zeros(2, *shape, dtype=torch.long, device=place) for shape in shapes}
+        self.largest = shapes[0]
+        self.number, self.is_last = 0, True  # of the micro-batch at hand, for programs that are not captured
+        # `_start` comes first: its graph allocates the gradients that the others then use.
+        by_shape = [partial(program, shape) for program in (self._accumulate, self._score) for shape in shapes]
+        self._use([self._start, *by_shape, self._update])
+
+    @abstractmethod
+    def _accumulate(self, shape: Shape) -> None:
+        """Adds the buffer's loss to `loss_sum`, and that loss's gradient, times `loss_weight`, to the gradient."""
+
+    @abstractmethod
+    def _score(self, shape: Shape) -> None:
+        """Adds the buffer's loss to `loss_sum`."""
+
+    @abstractmethod
+    def _update(self) -> None:
+        """Sets `grad_norm` and, if that is finite, applies the gradient over `loss_scale`."""
+
+    @abstractmethod
+    def _tensors(self) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+        """The weights and the moments."""
+
+    def _start(self) -> None:
+        """A step's first micro-batch, where it has the largest shape."""
+        self._accumulate(self.largest)
+
+    def _clear_gradients(self) -> None:  # noqa: B027
+        """Before a first micro-batch of another shape. It is not needed where the update clears them."""
+
+    def _use(self, programs: list[Program]) -> None:
+        self.programs = programs
+        self.start, *ready, self.update = programs
+        self.accumulate = dict(zip(self.buffers, ready[: len(self.buffers)], strict=True))
+        self.score = dict(zip(self.buffers, ready[len(self.buffers) :], strict=True))
+
+    def _count_from(self, state: TrainState) -> None:
+        self.updates, self.scale = state.updates, LossScale(state.loss_scale, state.updates_at_scale)
+
+    def _send(self, source: Tensor, buffer: Tensor) -> None:
+        buffer.copy_(source.pin_memory() if buffer.is_cuda else source, non_blocking=True)
+
+    def _send_controls(self, lr: float, scale: float, loss_weight: float) -> None:
+        self._send(torch.tensor([lr, scale, loss_weight]), self.controls)
+
+    def _send_batch(self, batch: Batch) -> None:
+        self._send(torch.stack(batch), self.buffers[batch.shape])
+
+    def _clear_loss(self) -> None:
+        self.loss_sum.zero_()
+
+    def _read(self) -> list[float]:
+        """`results`, which is the one time that the host waits."""
+        return self.results.tolist()
+
+    def _shared(self, batches: Sequence[Batch]) -> tuple[list[Batch], int]:
+        """As many micro-batches as the busiest rank has, and all the ranks' targets."""
+        missing = int(max(self.ranks.gather(len(batches)))) - len(batches)
+        padding = [self._empty() for _ in range(missing)]
+        return [*batches, *padding], max(1, int(sum(self.ranks.gather(count_targets(batches)))))
+
+    def _empty(self) -> Batch:
+        return Batch(torch.zeros(self.largest, dtype=torch.long), torch.full(self.largest, IGNORE))
+
+    def _run(self, batches: Sequence[Batch], programs: Sequence[Program]) -> None:
+        self._clear_loss()
+        for self.number, (batch, program) in enumerate(zip(batches, programs, strict=True)):
+            self.is_last = self.number == len(batches) - 1
+            self._send_batch(batch)
+            program()
+
+    def _attempt(self, batches: Sequence[Batch], targets: int, lr: float, scale: float) -> StepResult:
+        self._send_controls(lr, scale, scale * self.ranks.size / targets)  # gradients are averaged over the ranks
+        programs = [self.accumulate[batch.shape] for batch in batches]
+        if batches[0].shape == self.largest:
+            programs[0] = self.start
+        else:
+            self._clear_gradients()
+        self._run(batches, programs)
+        self.update()
+        loss_sum, grad_norm = self._read()
+        return StepResult(sum(self.ranks.gather(loss_sum)) / targets, grad_norm)
+
+    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        attempt = partial(self._attempt, *self._shared(batches), lr)
+        if self.draws:
+            torch.manual_seed(step_seed(self.spec.seed, self.updates * self.ranks.size + self.ranks.rank))
+        result = self.scale.run(attempt) if self.precision == "fp16" else attempt(1.0)
+        self.updates += math.isfinite(result.grad_norm)
+        return result
+
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        batches, targets = self._shared(batches)
+        self._run(batches, [self.score[batch.shape] for batch in batches])
+        return sum(self.ranks.gather(self._read()[0])) / targets
+
+    def state(self) -> TrainState:
+        weights, moments = (
+            {key: self._whole(key, tensor.detach()).to("cpu", torch.float32, copy=True) for key, tensor in kept.items()}
+            for kept in self._tensors()
+        )
+        return TrainState(weights, moments, self.updates, self.scale.value, self.scale.updates_at_value)
+
+    def _whole(self, key: str, part: Tensor) -> Tensor:
+        """A weight or a moment, from what this rank holds of it."""
+        return part

@@ -1,0 +1,118 @@
+"""Which of PyTorch's attention kernels trains this model on this device: probed, timed and then pinned."""
+
+import functools
+import math
+import time
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tenfold.backends.hardware.choices import Choices
+from tenfold.backends.hardware.device import DTYPES, Device, is_out_of_memory
+from tenfold.errors import UnsupportedError, require_choice
+from tenfold.model.config import ModelConfig
+from tenfold.model.operations import Attend, fused_attention, unfused_attention
+
+
+def _pinned(*kernels: SDPBackend) -> Attend:
+    allowed = list(kernels)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+        with sdpa_kernel(allowed):
+            return fused_attention(query, key, value, visible)
+
+    return attend
+
+
+def _mojo(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+    from tenfold.backends.max.attention import mojo_attention
+
+    return mojo_attention(query, key, value, visible)
+
+
+KERNELS: dict[str, Attend] = {
+    "flash": _pinned(SDPBackend.FLASH_ATTENTION),
+    "cudnn": _pinned(SDPBackend.CUDNN_ATTENTION),
+    "efficient": _pinned(SDPBackend.EFFICIENT_ATTENTION),
+    "unfused": unfused_attention,
+    "mojo": _mojo,
+    "written_out": unfused_attention,  # another name for it
+}
+
+PYTORCH_FUSED = ("flash", "cudnn", "efficient")
+
+# cuDNN plans anew for every key length, and decoding meets a new one at each token.
+decode_attention = _pinned(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
+
+_PROBE_TOKENS = 65_536  # with less work on a fast card, the probe times the host and its choice is chance
+
+
+def check_attention_option(asked: str) -> None:
+    require_choice("backend.attention", asked, ("auto", *KERNELS))
+
+
+@functools.cache
+def choose_attention(asked: str, config: ModelConfig, device: Device, precision: str) -> str:
+    """The kernel asked for, or under `auto` the fastest fused one that runs; `unfused` where none does."""
+    if KERNELS.get(asked) is unfused_attention:
+        return "unfused"
+    if asked == "mojo":
+        from tenfold.backends.max.installation import require_installed
+        from tenfold.backends.max.targets import require_mojo_attention, target_of
+
+        require_mojo_attention(target_of(device), precision, config.head_dim)
+        require_installed()
+        return asked
+    if asked == "auto":
+        return fastest_attention(
+            Choices(device), {name: KERNELS[name] for name in PYTORCH_FUSED}, config, device, precision
+        )
+    if time_kernel(KERNELS[asked], config, device, precision) == math.inf:
+        raise UnsupportedError(
+            f"PyTorch has no {asked} attention for this model in {precision} on {device.name}. "
+            "Use backend.attention=auto."
+        )
+    return asked
+
+
+def fastest_attention(
+    choices: Choices, kernels: Mapping[str, Attend], config: ModelConfig, device: Device, precision: str, form: str = ""
+) -> str:
+    """`unfused` if none of them runs."""
+    work = f"attention {precision} {config.context, config.heads, config.key_heads, config.head_dim} {form}"
+    timers = {
+        name: functools.partial(time_kernel, kernel, config, device, precision) for name, kernel in kernels.items()
+    }
+    return choices.fastest(work.rstrip(), {"unfused": lambda: math.inf, **timers})
+
+
+@torch.enable_grad()
+def time_kernel(attend: Attend, config: ModelConfig, device: Device, precision: str) -> float:
+    """Seconds for forward and backward, or infinity if the kernel refuses. A CPU has one kernel, so it only tries."""
+    rows, length = (max(1, _PROBE_TOKENS // config.context), config.context) if device.is_gpu else (1, 8)
+    query, key, value = (
+        torch.randn(rows, length, heads, config.head_dim, dtype=DTYPES[precision], device=device.torch)
+        .transpose(1, 2)
+        .requires_grad_()
+        for heads in (config.heads, config.key_heads, config.key_heads)
+    )
+
+    def run(times: int) -> float:
+        start = time.perf_counter()
+        for _ in range(times):
+            torch.autograd.grad(attend(query, key, value, None), (query, key, value), query.detach())
+        device.synchronize()
+        return time.perf_counter() - start
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # a kernel that refuses first lists its reasons
+            run(1)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return float("inf")
+    return min(run(4) for _ in range(3)) if device.is_gpu else 0.0

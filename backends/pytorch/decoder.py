@@ -1,0 +1,103 @@
+"""Prefill and one-token decode on a PyTorch model, over a static KV cache."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tenfold.backends.decoding.positions import AppendingDecoder
+from tenfold.backends.hardware.capture import Program, capture
+from tenfold.backends.hardware.device import DTYPES, Device
+from tenfold.backends.pytorch.replay import _require_same
+from tenfold.model.cache import LayerCache, empty_cache
+from tenfold.model.transformer import Transformer
+
+
+def store_matrices_as(model: Transformer, dtype: torch.dtype) -> None:
+    """Cast once, not at every token. Norms and the residual stream stay in fp32, as they were in training."""
+    if model.head is None:
+        model.head = nn.Linear(model.config.width, model.config.vocab_size, bias=False, device="meta")
+        model.head.weight = nn.Parameter(model.embedding.weight.detach())
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.to(dtype)
+    model.requires_grad_(False)
+
+
+class TorchDecoder(AppendingDecoder):
+    """Attends over the filled part of the cache only."""
+
+    def __init__(self, model: Transformer, batch: int, device: Device, precision: str) -> None:
+        super().__init__(model.config.context)
+        store_matrices_as(model, DTYPES[precision])
+        self.model, self.device, self.precision = model, device, precision
+        self.cache = empty_cache(model.config, batch, DTYPES[precision], device.torch)
+        self.batch, self.lengths = batch, [0] * batch
+
+    def _append(self, tokens: Tensor, last: Tensor | None) -> Tensor:
+        positions = self._positions(tokens.size(1), self.device.torch)
+        filled = [layer.first(self.length) for layer in self.cache]
+        return self._last_logits(self.model, tokens.to(self.device.torch), positions, filled, last)
+
+    def _last_logits(
+        self,
+        model: Transformer,
+        tokens: Tensor,
+        positions: Tensor,
+        cache: Sequence[LayerCache],
+        last: Tensor | None = None,
+    ) -> Tensor:
+        with torch.no_grad(), self.device.autocast(self.precision):
+            hidden = model.hidden(tokens, positions, cache)
+            return model.logits(hidden[:, -1] if last is None else hidden[torch.arange(len(last)), last]).float()
+
+
+class FixedShapeDecoder(TorchDecoder):
+    """Decodes over the whole cache under a mask, so that one compiled, captured program serves every position.
+
+    Prefill stays eager: it runs once per prompt, and each prompt has a new length.
+    """
+
+    def __init__(
+        self,
+        model: Transformer,
+        batch: int,
+        device: Device,
+        precision: str,
+        lower: Callable[[Transformer], Transformer],
+        captured: bool,
+    ) -> None:
+        super().__init__(model, batch, device, precision)
+        self.lowered, self.captured = lower(model), captured
+        self.tokens, self.positions = (torch.zeros(batch, 1, dtype=torch.long, device=device.torch) for _ in range(2))
+        self.next_logits = torch.zeros(batch, model.config.vocab_size, device=device.torch)
+        self.step: Program = self._step
+        if captured:
+            self._capture()
+        else:
+            self.step()  # compiles now; the first prefill overwrites the slot that this fills
+
+    def _capture(self) -> None:
+        (self.step,) = capture([self._step])
+        self.tokens.add_(1).remainder_(self.model.config.vocab_size)  # another token than the rehearsal's
+        self.step()
+        replayed = self.next_logits.clone()
+        self._step()
+        _require_same({"logits": replayed}, {"logits": self.next_logits}, self.device)
+
+    def _step(self) -> None:
+        self.next_logits.copy_(self._last_logits(self.lowered, self.tokens, self.positions, self.cache))
+
+    def prefill(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        logits = super().prefill(tokens, lengths)
+        self.positions.copy_(torch.tensor(self.lengths)[:, None] - 1)
+        return logits
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        if self._advance(1)[0]:
+            self.positions.add_(1)
+        else:  # with no prefill before it
+            self.positions.zero_()
+        self.tokens.copy_(tokens[:, None])
+        self.step()
+        return self.next_logits

@@ -1,0 +1,30 @@
+"""Loss and logits on a PyTorch model, with no optimiser's state beside it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tenfold.backends.hardware.device import Device
+from tenfold.backends.interface import Batch, count_targets
+from tenfold.model.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class TorchEvaluator:
+    model: Transformer
+    device: Device
+    precision: str
+
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        total = 0.0
+        with torch.no_grad(), self.device.autocast(self.precision):
+            for batch in batches:
+                inputs, targets = (part.to(self.device.torch) for part in batch)
+                total += float(self.model.summed_loss(self.model.hidden(inputs), targets))
+        return total / max(1, count_targets(batches))
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        with torch.no_grad(), self.device.autocast(self.precision):
+            return self.model(inputs.to(self.device.torch)).cpu().float()

@@ -1,0 +1,136 @@
+"""The whole optimiser step on a PyTorch model, eager or compiled, launched directly or from CUDA graphs."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tenfold.backends.hardware.capture import capture
+from tenfold.backends.hardware.device import DTYPES, Device
+from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
+from tenfold.backends.optim.plan import plan_updates
+from tenfold.backends.optim.step_loop import StepLoop
+from tenfold.backends.pytorch.optimizer import TorchAdamW
+from tenfold.backends.pytorch.replay import _require_same, _sampled, _without_zero_matrices
+from tenfold.model.transformer import Transformer
+
+UPDATE_SCOPE = "update"  # its name in a profile
+_TRIAL_LR = 1e-4
+
+
+@dataclass(frozen=True)
+class StepStyle:
+    fused_optimizer: bool = True
+    captured: bool = False
+    compiled: bool = False
+
+
+class Optimizer(Protocol):
+    moments: dict[str, Tensor]
+
+    def update(self, lr: Tensor, loss_scale: Tensor) -> Tensor: ...
+
+    def load(self, state: TrainState) -> None: ...
+
+
+class TorchTrainer(StepLoop):
+    def __init__(
+        self,
+        model: Transformer,
+        state: TrainState,
+        spec: TrainerSpec,
+        device: Device,
+        precision: str,
+        style: StepStyle,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        super().__init__(state, spec, device.torch, precision)
+        self.model, self.device, self.style = model, device, style
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        plan = plan_updates(model.config, spec.optimizer)
+        self.optimizer = optimizer or TorchAdamW(
+            self.parameters, state, spec.optimizer, style.fused_optimizer, DTYPES[precision], plan
+        )
+        self.loss_scale.fill_(math.nan)  # the update skips a norm that is not finite, so the weights stay as they are
+        # Compile everything and reach the peak of memory now, while running out still costs nothing.
+        if style.captured:
+            self._capture(state)
+        elif device.is_gpu or style.compiled:
+            for program in self.programs:
+                program()
+            self._forget_rehearsal()
+
+    def _capture(self, state: TrainState) -> None:
+        """The direct step comes before the capture, since there is no room for both their activations."""
+        trial, direct = _without_zero_matrices(state) if self.spec.check_replay else None, {}
+
+        def after_rehearsal() -> None:
+            self._forget_rehearsal()
+            direct.update(self._trial_step(trial) if trial else {})
+            self._drop_gradients()
+
+        self._use(capture(self.programs, after_rehearsal))
+        if trial:
+            _require_same(self._trial_step(trial), direct, self.device)
+            self._restore(state)
+
+    def _trial_step(self, state: TrainState) -> dict[str, Tensor]:
+        """Samples of all that a step with every graph in it gives."""
+        self._restore(state)
+        generator, vocab = torch.Generator().manual_seed(0), self.model.config.vocab_size
+        shapes = [self.largest, *self.buffers]
+        batches = [Batch(*torch.randint(vocab, (2, *shape), generator=generator)) for shape in shapes]
+        found = dict(zip(("loss", "gradient's norm"), torch.tensor(self.step(batches, _TRIAL_LR)), strict=True))
+        found["evaluation"] = torch.tensor(self.evaluate(batches[1:]))
+        found |= {key: _sampled(moment) for key, moment in self.optimizer.moments.items()}
+        return found | {f"update/{n}": _sampled(p) - _sampled(state.weights[n]) for n, p in self.parameters.items()}
+
+    def _restore(self, state: TrainState) -> None:
+        self.optimizer.load(state)
+        self._count_from(state)
+
+    def _forget_rehearsal(self) -> None:
+        """For a trainer that learns from the values that it sees."""
+
+    def _loss(self, shape: Shape) -> Tensor:
+        inputs, targets = self.buffers[shape]
+        with self.device.autocast(self.precision):
+            loss = self.model.summed_loss(self.model.hidden(inputs), targets)
+        self.loss_sum.add_(loss.detach())
+        return loss
+
+    def _start(self) -> None:
+        """Writing the gradient spares clearing it and reading it back, which is 2% of a step at 314M parameters."""
+        self.model.zero_grad()
+        self._accumulate(self.largest)
+
+    def _accumulate(self, shape: Shape) -> None:
+        with torch.enable_grad():
+            self._loss(shape).backward(self.loss_weight)
+
+    def _score(self, shape: Shape) -> None:
+        # With gradients on, evaluation reuses training's compiled code instead of compiling its own.
+        with torch.set_grad_enabled(self.style.compiled):
+            self._loss(shape)
+
+    def _update(self) -> None:
+        with torch.profiler.record_function(UPDATE_SCOPE):
+            self.grad_norm.copy_(self.optimizer.update(self.lr, self.loss_scale))
+
+    def _drop_gradients(self) -> None:
+        self.model.zero_grad()
+
+    def _clear_gradients(self) -> None:
+        if self.style.captured:  # graphs add into fixed addresses
+            torch._foreach_zero_([p.grad for p in self.parameters.values() if p.grad is not None])
+        else:
+            self.model.zero_grad()
+
+    def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        return self.parameters, self.optimizer.moments
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        with torch.set_grad_enabled(self.style.compiled), self.device.autocast(self.precision):
+            return self.model(inputs.to(self.device.torch)).detach().cpu().float()

@@ -1,0 +1,74 @@
+"""What each backend is and can do. A backend is a module of this package with `BACKEND`, `Options` and `create`."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tenfold.errors import UnsupportedError, UserError
+from tenfold.model.config import ModelConfig
+
+Obstacles = list[tuple[str, str]]  # what a backend cannot take in a model, and the source line
+
+# All that there were when backends began to declare them. A backend names each later one itself.
+FIRST_SWITCHES = frozenset(
+    {
+        *("kv_heads", "mlp_width", "positions=rotary", "rotary_base", "norm=rmsnorm", "norm_eps", "qk_norm"),
+        *("mlp=swiglu", "mlp=relu2", "bias", "tied_embeddings"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    rank: int = 100  # the simplest has the lowest, and wins a tie
+    works: Collection[str] = ("train", "evaluate", "decode")
+    precisions: Collection[str] = ("fp32", "tf32", "bf16", "fp16")  # on a device that has them
+    switches: Collection[str] | None = FIRST_SWITCHES  # None: it runs the model's own code, and so takes all
+    compiles: bool = False  # so that its first start is slower
+    under_torchrun: bool = False
+    is_pytorch: bool = False  # Mojo is held against the fastest of these
+    is_baseline: bool = False  # it stays put, and is never advised
+    in_first_run: bool = False  # compared by `tenfold` with no keys
+    fuses_opaque_attention: bool = False  # under own.fuse_attention
+    for_opaque: Callable[[Any, bool], Any] | None = None  # the backend for an opaque model; unset: on PyTorch's kernels
+    obstacles: tuple[str, Callable[[Any], Obstacles]] | None = None  # for stage=ops: a title, and how to find them
+
+    def require_switches(self, config: ModelConfig) -> None:
+        if self.switches is not None and (refused := sorted(config.switches() - set(self.switches))):
+            keys = (name if "=" in name else f"{name}={str(getattr(config, name)).lower()}" for name in refused)
+            raise UnsupportedError(
+                f"backend={self.name} does not take model.{' or model.'.join(keys)}. Use backend=eager."
+            )
+
+
+def _module(name: str) -> Any:
+    """Imported on demand, so that one backend's dependencies never burden another."""
+    path = f"{__package__}.{name}"
+    try:
+        module = importlib.import_module(path) if name.isidentifier() else None
+    except ModuleNotFoundError as error:
+        if error.name != path:
+            raise
+        module = None
+    return module if hasattr(module, "create") else None
+
+
+def backend_module(name: str) -> Any:
+    if (module := _module(name)) is None:
+        raise UserError(f"There is no backend named {name}. `tenfold --help` lists them.")
+    return module
+
+
+def backend_info(name: str) -> BackendInfo:
+    """A name that describes nothing, such as an outside peer's, gets the defaults."""
+    return getattr(_module(name), "BACKEND", None) or BackendInfo(name)
+
+
+def all_backends() -> list[BackendInfo]:
+    """Those that do work themselves, simplest first."""
+    names = (found.name for found in pkgutil.iter_modules(importlib.import_module(str(__package__)).__path__))
+    found = [backend_info(name) for name in names if _module(name)]
+    return sorted((info for info in found if info.works), key=lambda info: info.rank)

@@ -1,0 +1,58 @@
+"""Matrix matmuls on the vendor's BLAS or on our kernel, whichever is faster at each shape."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import triton.testing
+from torch import Tensor
+
+from tenfold.backends.hardware.device import is_out_of_memory
+from tenfold.backends.triton.choices import Choices
+from tenfold.backends.triton.kernels.matmul import matmul
+
+Multiply = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+
+
+def _vendor(a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+    result = a @ b if bias is None else torch.addmm(bias, a, b)
+    return result if add_to is None else add_to.add_(result)
+
+
+def _vendor_into_fp32(a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+    assert add_to is not None
+    return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
+
+
+@dataclass(frozen=True)
+class Matmuls:
+    asked: str  # auto, vendor or triton
+    choices: Choices | None  # None in the interpreter, where nothing is timed
+    tf32: bool = False
+
+    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None) -> Tensor:
+        kernels: dict[str, Multiply] = {} if self.asked == "triton" else {"vendor": _vendor}
+        if kernels and add_to is not None and a.itemsize == 2:
+            kernels["vendor, into fp32"] = _vendor_into_fp32
+        if self.asked != "vendor":
+            kernels["triton"] = partial(matmul, tf32=self.tf32)
+        name = next(iter(kernels))
+        if self.choices and len(kernels) > 1:
+            layout = (*a.shape, b.size(1), a.stride(1) == 1, b.stride(1) == 1, bias is None, add_to is None)
+            timers = {name: partial(_seconds, kernel, a, b, bias, add_to) for name, kernel in kernels.items()}
+            name = self.choices.fastest(f"matmul {self.asked} {a.dtype} {self.tf32} {layout}", timers)
+        return kernels[name](a, b, bias, add_to)
+
+
+def _seconds(kernel: Multiply, a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None) -> float:
+    scratch = None if add_to is None else torch.zeros_like(add_to)
+    try:
+        return float(triton.testing.do_bench(lambda: kernel(a, b, bias, scratch), warmup=5, rep=20)) / 1e3
+    except RuntimeError as error:  # not every BLAS has a 16-bit matmul with an fp32 result
+        if is_out_of_memory(error) or kernel is not _vendor_into_fp32:
+            raise
+        return math.inf
+    finally:
+        torch.cuda.empty_cache()  # or later tensors pin the 256 MB that do_bench takes to flush the cache

@@ -1,0 +1,64 @@
+"""The gains of backend=triton that need no knowledge of the model: the fused loss, the fused update, and capture.
+
+Inductor compiles the rest. The fused norms and activations, FP8 and the decoding kernels need our model's structure.
+"""
+
+from typing import Any
+
+import torch
+
+from tenfold.backends.interface import Shape, Trainer, TrainerSpec, TrainState, Work
+from tenfold.backends.opaque import OpaqueBackend
+from tenfold.backends.opaque.running import OpaqueTrainer
+from tenfold.backends.pytorch.trainer import StepStyle
+from tenfold.errors import UnsupportedError
+
+
+class _Trainer(OpaqueTrainer):
+    """Gradients have fixed places, and the update clears them as it reads them."""
+
+    def _start(self) -> None:
+        self._accumulate(self.largest)
+
+    def _accumulate(self, shape: Shape) -> None:
+        from tenfold.backends.triton.kernels.loss import cross_entropy
+
+        inputs, targets = self.buffers[shape]
+        with torch.enable_grad(), self.device.autocast(self.precision):
+            logits = self.model(inputs)
+        gradient = logits.detach().clone(memory_format=torch.contiguous_format)  # the model may have kept its output
+        self.loss_sum.add_(
+            cross_entropy(gradient.flatten(0, 1), targets.flatten(), logits.size(-1), self.loss_weight).sum()
+        )
+        logits.backward(gradient)
+
+    def _drop_gradients(self) -> None:
+        """The update has cleared them."""
+
+    _clear_gradients = _drop_gradients
+
+
+class TritonOpaqueBackend(OpaqueBackend):
+    def __init__(self, base: Any, fuse: bool) -> None:
+        super().__init__(base, fuse)
+        self.interpreted, self.autocast = base.interpreted, base.base
+        self.style = StepStyle(captured=base.captured, compiled=base.device.is_gpu)
+
+    def check(self, work: Work) -> None:
+        if self.precision == "fp8" or self.base.quantized:
+            raise UnsupportedError(
+                "FP8 and int8 need our model's layers. For your own, unset precision and backend.int8."
+            )
+        super().check(work)
+
+    def _update(self) -> str:
+        return "loss and AdamW in Triton" + "'s interpreter" * self.interpreted
+
+    def trainer(self, config: Any, state: TrainState, spec: TrainerSpec) -> Trainer:
+        from tenfold.backends.triton.optimizer import FlatAdamW
+
+        model, style = self.training_model(config, state, spec)
+        optimizer = FlatAdamW(config, state, spec.optimizer, torch.float32, self.device.torch, None)
+        for name, parameter in model.named_parameters():
+            parameter.data, parameter.grad = optimizer.weights[name], optimizer.gradients[name]
+        return _Trainer(model, state, spec, self.device, self.autocast, style, optimizer)

@@ -1,0 +1,1 @@
+"""Scripts that time tenfold beside outside peers."""

@@ -1,0 +1,86 @@
+"""Benchmark of greedy decoding on the CPU, beside transformers' `generate` as an outside peer.
+
+Usage: python -m tenfold.experiments.benchmarks.decoding GPT2_FOLDER [workdir=DIR] [results_dir=DIR]. It needs transformers.
+"""
+
+import itertools
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from tenfold.backends import create_backend
+from tenfold.backends.decoding.sampling import Sampling
+from tenfold.backends.hardware.device import GIB, open_device
+from tenfold.console import say
+from tenfold.experiments.records import load_records, new_id
+from tenfold.experiments.records.summary import comparison_text
+from tenfold.experiments.records.timing import median_rate
+from tenfold.experiments.running.recording import results_dir, save, start_record
+from tenfold.experiments.running.sweep import run_sweep
+from tenfold.experiments.settings import GateConfig, Settings
+from tenfold.pipeline import sample
+from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.pipeline.generation import generate
+from tenfold.pipeline.infer import InferConfig
+
+PROMPT_TOKENS, NEW_TOKENS = 128, 256
+_CELLS: list[tuple[str, dict[str, bool]]] = [(name, {}) for name in ("naive", "eager", "compile", "max", "onnx")]
+_CELLS.append(("onnx", {"int8": True}))
+
+
+class _Clock:
+    """A streamer for `generate`, which hands it the prompt and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        """Nothing is buffered."""
+
+
+def time_transformers(settings: Settings, checkpoint: Checkpoint, prompt: list[int]) -> None:
+    """It counts as right if it writes the same tokens as `eager`."""
+    import transformers
+
+    device, record, clock = open_device("cpu"), start_record(settings), _Clock()
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, use_safetensors=True).eval()
+    model.generation_config.eos_token_id = None
+    written = model.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False, streamer=clock)
+    record.peak_gib = device.peak_bytes() / GIB
+    decoder = create_backend("eager", device).decoder(checkpoint.model, checkpoint.weights())
+    ours = list(generate(decoder, checkpoint.tokenizer(), prompt, NEW_TOKENS, Sampling(), stop_at_end=False))
+    same = written[0, len(prompt) :].tolist() == ours
+    first, *seconds = (later - earlier for earlier, later in itertools.pairwise(clock.times))
+    record.set_rate(median_rate([1] * len(seconds), seconds))
+    record.backend, record.provider = "transformers", f"transformers {transformers.__version__}, generate"
+    record.device, record.precision, record.tokens_per_step = device.name, "fp32", 1
+    record.model, record.context = checkpoint.model.name, checkpoint.model.context
+    record.config["model"] = asdict(checkpoint.model)
+    record.gate, record.gate_scope, record.status = (
+        ("pass", "tokens", "ok") if same else ("fail", "tokens", "incorrect")
+    )
+    record.raw = {"first_token_seconds": [first], "token_seconds": [round(taken, 7) for taken in seconds]}
+    save(record, settings)
+
+
+def main(folder: str, *places: str) -> int:
+    checkpoint = Checkpoint.open(Path(folder))
+    tokenizer = checkpoint.tokenizer()
+    text = tokenizer.decode(tokenizer.encode(sample.QA.read_text(encoding="utf-8"))[:PROMPT_TOKENS])
+    infer = InferConfig(prompt=text, max_new_tokens=NEW_TOKENS, stop_at_end=False, temperature=0.0)
+    settings = Settings("infer", device="cpu", checkpoint=folder, comparison=new_id(), infer=infer)
+    settings = replace(settings, gate=GateConfig(quick=False), **dict(place.split("=", 1) for place in places))  # type: ignore[arg-type]
+    status = run_sweep([replace(settings, backend=name, backend_options=options) for name, options in _CELLS])
+    time_transformers(settings, checkpoint, tokenizer.encode(text))
+    say(comparison_text([r for r in load_records(results_dir(settings)) if r.comparison == settings.comparison]))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)

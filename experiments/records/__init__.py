@@ -1,0 +1,118 @@
+"""The record that every run leaves: one JSON file under `results_dir/records`."""
+
+import uuid
+from dataclasses import asdict, dataclass, field, fields
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from tenfold import storage
+from tenfold.console import say
+from tenfold.errors import UserError
+from tenfold.experiments.records.shapes import misshapen
+from tenfold.experiments.records.timing import Rate
+
+FORMAT_VERSION = 1
+_SETTLED_POWER_SECONDS = 4.0  # the median of a longer span lies past the lag
+REMEDIED = "with "  # starts the variant of a cell that ran with the doctor's fix
+
+
+def new_id() -> str:
+    """Sorts by time."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:4]}"
+
+
+@dataclass
+class Record:
+    id: str
+    comparison: str  # shared by rows that were measured side by side
+    stage: str
+    status: str = "ok"  # or incorrect, unsupported, unavailable, failed
+    reason: str = ""
+    commit: str = ""
+    source: str = ""  # a fingerprint of the code
+    device: str = ""
+    world_size: int = 1
+    model: str = ""
+    backend: str = ""
+    variant: str = ""
+    provider: str = ""
+    precision: str = ""
+    context: int | None = None
+    tokens_per_step: int | None = None  # in decode, the batch
+    first_step: int | None = None
+    tokens_per_s: float | None = None
+    tokens_per_s_low: float | None = None
+    tokens_per_s_high: float | None = None
+    peak_gib: float | None = None
+    gate: str = "skipped"  # or pass, fail
+    gate_scope: str = ""  # quick if any of its gates was, or else full
+    gate_results: list[dict[str, Any]] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    raw: dict[str, Any] = field(default_factory=dict)  # timings and curves
+    versions: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+
+    def set_rate(self, rate: Rate | None) -> None:
+        if rate is not None:
+            self.tokens_per_s, self.tokens_per_s_low, self.tokens_per_s_high = rate
+
+    def path(self, results_dir: Path) -> Path:
+        return results_dir / "records" / f"{self.id}-{self.stage}.json"
+
+    def save(self, results_dir: Path) -> None:
+        storage.write_versioned(self.path(results_dir), "record", FORMAT_VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        fix = "Restore it or delete it."
+        content = storage.read_versioned(path, "record", FORMAT_VERSION, fix=fix)
+        known = {item.name: content[item.name] for item in fields(cls) if item.name in content}
+        kinds: dict[str, Any] = {item.name: getattr(item.type, "__origin__", item.type) for item in fields(cls)}
+        wrong = [name for name, value in known.items() if not _fits(value, kinds[name])]
+        wrong += [name for name in ("id", "comparison", "stage") if name not in known]
+        wrong = wrong or misshapen(known)
+        if wrong:
+            raise UserError(f"{path} is damaged: {wrong[0]} is missing or of the wrong type. {fix}")
+        return cls(**known)
+
+
+def with_muon(record: Record) -> bool:
+    return record.config.get("optimizer", {}).get("matrices") == "muon"
+
+
+def _conditions(record: Record) -> str:
+    """The settings beside the work that change a speed. Rows that differ in them share no baseline."""
+    cap, train = record.config.get("memory_gib"), record.config.get("train", {})
+    parts = [f"within {cap:g} GiB"] if cap else []
+    if record.stage in ("pretrain", "sft"):
+        parts += [f"micro-batches of {train['micro_batch']}"] if train.get("micro_batch") else []
+        parts += ["activation checkpointing"] * bool(train.get("activation_checkpointing"))
+        parts += ["FSDP2"] * (train.get("parallel") == "fsdp") + ["offloaded"] * bool(train.get("cpu_offload"))
+    return ", ".join(parts)
+
+
+def _power_figure(record: Record, name: str) -> float | None:
+    """None where the work was too short for the sensor to follow it, though a record may hold one."""
+    steps = record.raw.get("step_seconds") or record.raw.get("token_seconds") or []
+    seconds = record.metrics.get("stepping_seconds", sum(steps))
+    return None if 0 < seconds < _SETTLED_POWER_SECONDS else record.metrics.get(name)
+
+
+def _fits(value: object, kind: Any) -> bool:
+    return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))
+
+
+def records_by_path(results_dir: Path) -> dict[Path, Record]:
+    """Oldest first, folder by folder. A damaged record is named and skipped."""
+    records = {}
+    for path in sorted((results_dir / "records").rglob("*.json")):
+        try:
+            records[path] = Record.load(path)
+        except UserError as error:
+            say(f"Skipping a record: {error}")
+    return records
+
+
+def load_records(results_dir: Path) -> list[Record]:
+    return list(records_by_path(results_dir).values())

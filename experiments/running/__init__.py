@@ -1,0 +1,1 @@
+"""Cells and sweeps: one stage on one backend, and several of those side by side."""

@@ -1,0 +1,69 @@
+"""A sweep's finished cells, so that running it again does only what is new."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from tenfold import storage
+from tenfold.backends.hardware.device import kernel_switches
+from tenfold.errors import UserError
+from tenfold.experiments.records import Record
+from tenfold.experiments.records.provenance import source_fingerprint, versions
+from tenfold.experiments.running.recording import results_dir
+from tenfold.experiments.settings import Settings, SweepConfig
+from tenfold.experiments.stages import stage_info
+from tenfold.pipeline.qa.reading import held_examples_path
+from tenfold.pipeline.tokens.current import pointer_path
+
+_FORMAT_VERSION = 1
+
+
+def _marker(settings: Settings) -> Path:
+    config = asdict(replace(settings, sweep=SweepConfig(cold_start=settings.sweep.cold_start)))
+    machine = [os.uname().nodename, torch.get_num_threads(), os.environ.get("CUDA_VISIBLE_DEVICES"), kernel_switches()]
+    key = storage.digest([config, source_fingerprint(), versions(), machine])
+    return Path(settings.workdir).expanduser() / "sweeps" / "finished" / f"{key}.json"
+
+
+def _inputs(settings: Settings) -> str:
+    """The files that a cell may read, which can change while its config stays the same."""
+    workdir, data, infer = Path(settings.workdir).expanduser(), settings.data, settings.infer
+    named = [data.corpus, data.qa, data.tokenizer, settings.checkpoint, infer.prompt_file, infer.context_file]
+    paths = [Path(name).expanduser() for name in (*named, settings.backend_options.get("gemm")) if name]
+    paths += [held_examples_path(workdir)]
+    paths += Path(settings.own.file).expanduser().parent.glob("*.py") if settings.own.file else ()
+    if stage_info(settings.stage).starts_from or settings.checkpoint:
+        paths += workdir.glob("*/*/step-*")
+    files = [
+        file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()
+    ]
+    held = pointer_path(workdir).read_text() if pointer_path(workdir).exists() else ""
+    return storage.digest([held, sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)])
+
+
+def _was_disturbed(record: Record) -> bool:
+    """A benchmark on a busy device is to be run again. A whole training run is too dear for that."""
+    return bool(record.metrics.get("device_was_busy") and record.config.get("train", {}).get("benchmark_seconds"))
+
+
+def remember(settings: Settings, record: Record, source: Path | None) -> None:
+    if record.status == "ok" and not _was_disturbed(record):
+        content = {"record": record.path(Path()).name, "inputs": _inputs(settings), "source": source and str(source)}
+        with suppress(OSError):  # it only costs running the cell again
+            storage.write_versioned(_marker(settings), "finished", _FORMAT_VERSION, content)
+
+
+def recall(settings: Settings) -> tuple[Record, Path | None] | None:
+    """The record, and the checkpoint that its cell started from, if what the cell read and made is still there."""
+    if settings.sweep.again:
+        return None
+    with suppress(UserError, KeyError, TypeError):
+        marker = storage.read_versioned(_marker(settings), "finished", _FORMAT_VERSION, fix="")
+        record = Record.load(results_dir(settings) / "records" / marker["record"])
+        made = [Path(record.metrics[key]) for key in ("checkpoint", "folder") if key in record.metrics]
+        if marker["inputs"] == _inputs(settings) and all(path.exists() for path in made):
+            return record, marker["source"] and Path(marker["source"])
+    return None

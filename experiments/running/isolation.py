@@ -1,0 +1,92 @@
+"""One cell in a process of its own, where a crash or a hang ends only that cell."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import pkgutil
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+
+from tenfold import console
+from tenfold.experiments.records import Record
+from tenfold.experiments.running.cell import Placement
+from tenfold.experiments.running.recording import results_dir, save
+from tenfold.experiments.settings import Settings
+from tenfold.pipeline.interrupts import StopRequest, exit_with_parent, raise_on_sigterm
+
+_ENTRY_POINT = "tenfold.experiments.running.runner:run_cell"  # of the new process, whose cell may start cells too
+_LIBRARIES = ["torch", "torch._dynamo", "pandas", "tokenizers"]
+
+
+@contextmanager
+def libraries_loaded() -> Iterator[None]:
+    """Cells are forked from a process that has imported these and touched no device, which spares each one seconds."""
+    multiprocessing.set_forkserver_preload(_LIBRARIES)
+    try:
+        yield
+    finally:
+        # It holds this moment's environment and standard streams, which a later sweep must not inherit.
+        with suppress(AttributeError):
+            multiprocessing.forkserver._forkserver._stop()  # type: ignore[attr-defined]
+
+
+def run_apart(
+    settings: Settings,
+    placement: Placement,
+    record: Record,
+    stop: StopRequest,
+    environment: Mapping[str, str],
+    fresh: bool = False,
+) -> Record:
+    """A `fresh` process imports everything anew, as it must for torch to see a changed environment."""
+    context: Any = multiprocessing.get_context("spawn" if fresh or environment else "forkserver")
+    beats = context.RawValue("q", 0)
+    process = context.Process(target=_cell, args=(settings, placement, record, beats))
+    with patch.dict(os.environ, environment):
+        process.start()
+    seen, deadline, hung = -1, 0.0, False
+    while process.is_alive():
+        if beats.value != seen:
+            seen, deadline = beats.value, time.monotonic() + 60 * settings.sweep.silent_minutes
+        process.join(0.2)
+        if stop.signal:
+            process.terminate()  # it saves first
+            process.join()
+        elif process.is_alive() and beats.value == seen and time.monotonic() > deadline:
+            hung = True
+            _kill_with_children(process.pid)
+            process.join()
+    if (path := record.path(results_dir(settings))).exists():
+        return Record.load(path)
+    record.status, record.reason = "failed", f"The process ended with code {process.exitcode} and left no record."
+    if hung:
+        minutes = settings.sweep.silent_minutes
+        record.reason = f"It showed no progress for {minutes:g} minutes, and was stopped. See sweep.silent_minutes."
+    elif process.exitcode == -9:
+        record.reason += " The system does that when it runs out of memory."
+    save(record, settings)
+    return record
+
+
+def _kill_with_children(pid: int | None) -> None:
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in (*parent.children(recursive=True), parent):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _cell(settings: Settings, placement: Placement, record: Record, beats: Any) -> None:
+    def beat() -> None:
+        beats.value += 1
+
+    exit_with_parent()
+    raise_on_sigterm()
+    console.on_progress.append(beat)
+    sys.exit(pkgutil.resolve_name(_ENTRY_POINT)(settings, placement, record).exit_status)

@@ -1,0 +1,95 @@
+"""Running one cell in this process, and turning however it ends into a record and an exit status."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from tenfold.backends.hardware.device import is_out_of_memory
+from tenfold.backends.hardware.ranks import Ranks, leave
+from tenfold.backends.parallel import advised_for_torchrun
+from tenfold.console import mute, say, say_anyway
+from tenfold.errors import UnavailableError, UnsupportedError, UserError, WrongResultError, describe_os_error, require
+from tenfold.experiments.records import Record
+from tenfold.experiments.running.cell import Cell, GateFailedError, Placement
+from tenfold.experiments.running.recording import _make_results_dir, save, start_record
+from tenfold.experiments.settings import Settings
+from tenfold.experiments.stages import stage_info
+from tenfold.pipeline.export.checks import WrongExportError
+from tenfold.pipeline.interrupts import StoppedError
+
+_STATUSES: dict[type[Exception], str] = {
+    GateFailedError: "incorrect",
+    WrongResultError: "incorrect",
+    WrongExportError: "incorrect",
+    UnsupportedError: "unsupported",
+    UnavailableError: "unavailable",
+}
+_OUT_OF_MEMORY = (
+    "Out of memory. Saved checkpoints are intact. Close other programs or raise memory_gib, then run the same command; "
+    "in training, a lower train.micro_batch or train.activation_checkpointing=true needs less."
+)
+
+
+class Outcome(NamedTuple):
+    record: Record
+    exit_status: int  # 0; 1 if the gate failed; 2 for a user's error; 128 + a signal's number
+
+
+def run_cell(settings: Settings, placement: Placement | None = None, record: Record | None = None) -> Outcome:
+    """A user's error is printed and recorded, not raised. A bug is recorded and raised."""
+    record = record or start_record(settings)
+    _make_results_dir(settings, needed=stage_info(settings.stage).needs_record)
+    exit_status, ranks = 0, settings.ranks or Ranks()
+    if not ranks.leads:
+        mute()
+    try:
+        _check_launch(settings)
+        stage_info(settings.stage).run(_with_backend_chosen(Cell(settings, placement or Placement(), record)))
+    except KeyboardInterrupt as stop:
+        exit_status = stop.exit_status if isinstance(stop, StoppedError) else 130
+        if record.first_step is None:
+            record.status, record.reason = "failed", "Interrupted."
+            say("Interrupted. What was finished is kept, and the same command goes on from there.")
+    except BrokenPipeError:
+        record.reason = "Standard output was closed."
+        raise
+    except Exception as error:
+        record.status, record.reason = _STATUSES.get(type(error), "failed"), _explain(error)
+        if not record.reason:
+            record.reason = repr(error)[:2000]
+            raise
+        say_anyway(f"Error{'' if ranks.leads else f' on rank {ranks.rank}'}: {record.reason}")
+        exit_status = 1 if record.status == "incorrect" else 2
+    finally:
+        if ranks.leads:
+            save(record, settings)
+    if settings.ranks and not exit_status:  # after a failure, leaving would wait for the ranks that are lost
+        leave()
+    return Outcome(record, exit_status)
+
+
+def _check_launch(settings: Settings) -> None:
+    require(
+        settings.ranks is not None or not settings.train.parallel,
+        "train.parallel needs torchrun. Start this as: torchrun --nproc-per-node gpu -m tenfold.run KEY=VALUE ...",
+    )
+    if settings.ranks and settings.backend == "auto":
+        raise UserError(f"backend=auto races in one process. Under torchrun, name {advised_for_torchrun()}.")
+
+
+def _with_backend_chosen(cell: Cell) -> Cell:
+    if cell.settings.backend != "auto" or not stage_info(cell.settings.stage).uses_backend:
+        return cell
+    from tenfold.experiments.running.auto import resolved  # it loads the report's code, and matplotlib with it
+
+    settings, record = resolved(cell), cell.record
+    record.backend, record.variant = settings.backend, start_record(settings).variant
+    return replace(cell, settings=settings)
+
+
+def _explain(error: Exception) -> str:
+    """Empty if it is not something that a user can put right."""
+    if isinstance(error, UserError):
+        return str(error)
+    if is_out_of_memory(error):
+        return _OUT_OF_MEMORY
+    return describe_os_error(error) if isinstance(error, OSError) else ""

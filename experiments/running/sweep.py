@@ -1,0 +1,84 @@
+"""Several cells side by side, each in its own process and its own folder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tenfold.backends.registry import backend_info
+from tenfold.console import say
+from tenfold.experiments.doctor import fp32_remedy
+from tenfold.experiments.doctor.traps import spelled
+from tenfold.experiments.records import REMEDIED, Record, new_id
+from tenfold.experiments.records.summary import comparison_text
+from tenfold.experiments.running import finished
+from tenfold.experiments.running.cell import Placement
+from tenfold.experiments.running.isolation import libraries_loaded, run_apart
+from tenfold.experiments.running.recording import results_dir, start_record
+from tenfold.experiments.settings import GateConfig, Settings
+from tenfold.experiments.stages import stage_info
+from tenfold.pipeline.interrupts import StopRequest, deferred_signals
+
+_CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "MODULAR_CACHE_DIR")
+
+
+def run_sweep(cells: Sequence[Settings]) -> int:
+    """Returns the exit status: 1 if a cell failed or was incorrect, but 0 if it was unsupported or unavailable."""
+    ordered = _in_stage_order(cells)
+    # New cells join the comparison of those that are skipped, so that their speeds have a baseline.
+    comparison = max((known[0].comparison for known in map(finished.recall, ordered) if known), default=new_id())
+    # Later stages all take the first checkpoint that this sweep made of their model, so they start from the same.
+    sources: dict[tuple[object, str], Path] = {}
+    records, sweep_id = [], new_id()
+    with libraries_loaded(), deferred_signals() as stop:
+        for number, asked in enumerate(ordered, start=1):
+            settings = replace(asked, comparison=asked.comparison or comparison)
+            if remedy := fp32_remedy(settings) if settings.remedy_fp32 else {}:
+                settings = replace(settings, variant=f"{REMEDIED}{spelled(remedy)}")
+            elif settings.remedy_fp32:
+                continue
+            record = start_record(settings)
+            say(f"\n[{number}/{len(ordered)}] {settings.stage} {record.backend} {record.variant}".rstrip())
+            earlier = (sources.get((settings.model, stage)) for stage in stage_info(settings.stage).starts_from)
+            source, known = next(filter(None, earlier), None), finished.recall(asked)
+            if known and (known[0].comparison, known[1]) == (settings.comparison, source):
+                say("Already measured with this config and code. sweep.again=true repeats it.")
+                record = known[0]
+            else:
+                name = f"{number}-{settings.stage}-{record.backend}".rstrip("-")
+                folder = Path(settings.workdir).expanduser() / "sweeps" / sweep_id / name
+                record = _measure(settings, Placement(folder, source, unattended=True), record, stop, remedy)
+                if stop.signal:
+                    return 128 + stop.signal
+                finished.remember(asked, record, source)
+            records.append(record)
+            if record.status == "ok" and "checkpoint" in record.metrics:
+                sources.setdefault((settings.model, settings.stage), Path(record.metrics["checkpoint"]))
+    say(f"\n{comparison_text(records)}\nAll records are in {results_dir(cells[0]) / 'summary.csv'}.")
+    return int(any(record.status in ("failed", "incorrect") for record in records))
+
+
+def _measure(
+    settings: Settings, placement: Placement, record: Record, stop: StopRequest, remedy: Mapping[str, str]
+) -> Record:
+    compiles = backend_info(settings.backend).compiles and not settings.backend_options.get("compiled_dir")
+    if not (settings.sweep.cold_start and settings.stage == "pretrain" and compiles):
+        return run_apart(settings, placement, record, stop, remedy)
+    with TemporaryDirectory() as scratch:
+        say("Timing a start with empty compiler caches.")
+        caches = {name: f"{scratch}/{name}" for name in _CACHES}
+        one_step = replace(settings.train, steps=1, tokens=None, epochs=None, benchmark_seconds=1)
+        first = replace(settings, results_dir=scratch, train=one_step, gate=GateConfig(enabled=False))
+        cold = run_apart(first, replace(placement, folder=Path(scratch, "run")), start_record(first), stop, caches)
+        if "startup_seconds" in cold.metrics:
+            record.metrics["cold_startup_seconds"] = cold.metrics["startup_seconds"]
+        return record if stop.signal else run_apart(settings, placement, record, stop, caches)
+
+
+def _in_stage_order(cells: Sequence[Settings]) -> list[Settings]:
+    """Work that no backend affects is done once."""
+    kept: dict[object, Settings] = {}
+    for index, cell in enumerate(sorted(cells, key=lambda cell: stage_info(cell.stage).order)):
+        same_work = stage_info(cell.stage).same_work
+        kept.setdefault((cell.stage, same_work(cell)) if same_work else index, cell)
+    return list(kept.values())

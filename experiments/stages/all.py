@@ -1,0 +1,41 @@
+"""stage=all: every stage, each from the one before, and then a short comparison of the backends."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tenfold.backends.registry import all_backends
+from tenfold.console import say
+from tenfold.experiments.running.cell import Placement
+from tenfold.experiments.running.dispatch import sweep_and_report
+from tenfold.experiments.running.runner import run_cell
+from tenfold.experiments.settings import Settings
+from tenfold.experiments.stages import Stage
+from tenfold.pipeline.qa.reading import read_examples
+
+_COMPARED_STEPS = 20
+
+
+def run_all(settings: Settings) -> int:
+    if settings.data.qa:
+        read_examples(Path(settings.data.qa).expanduser(), settings.data)  # a bad file must not wait for pretraining
+    source = None
+    # Pretraining from a checkpoint prepares the corpus itself, with that checkpoint's tokenizer.
+    for stage in ("prepare", "verify", "pretrain", "sft", "infer", "export")[bool(settings.checkpoint) :]:
+        say(f"\n[{stage}]")
+        checkpoint = None if source else settings.checkpoint
+        gate = replace(settings.gate, quick=True) if settings.gate.quick is None else settings.gate
+        cell = replace(settings, stage=stage, checkpoint=checkpoint, gate=gate)
+        if stage == "export":  # the precision was meant for training, and there is no bf16 export
+            cell = replace(cell, precision="auto")
+        record, exit_status = run_cell(cell, Placement(source=source, unattended=True))
+        if stage == "export" and record.status == "unavailable":
+            break  # ONNX is an extra, and the message has said how to install it
+        if exit_status or record.metrics.get("last_step", 0) < record.metrics.get("total_steps", 0):
+            return exit_status
+        source = Path(record.metrics["checkpoint"]) if "checkpoint" in record.metrics else None
+    short = replace(settings.train, steps=_COMPARED_STEPS, tokens=None, epochs=None, eval_steps=1)
+    compared = replace(settings, stage="pretrain", backend_options={}, train=short)
+    return sweep_and_report([replace(compared, backend=info.name) for info in all_backends() if info.in_first_run])
+
+
+STAGE = Stage(run_all, order=0, is_command=True)

@@ -1,0 +1,63 @@
+"""stage=infer: text from a checkpoint, timed with its prefill and after it."""
+
+import io
+import sys
+import time
+from dataclasses import replace
+
+from tenfold.console import say
+from tenfold.experiments.records.timing import median_rate
+from tenfold.experiments.running.cell import RAW_SAMPLES, Cell
+from tenfold.experiments.stages import Stage
+from tenfold.pipeline import infer
+
+_STOCK_QUESTION, _STOCK_OPENING = "What is the capital of Velmora?", "The history of"
+
+
+def run_infer(cell: Cell) -> None:
+    settings, record, config = cell.settings, cell.record, cell.settings.infer
+    checkpoint = cell.checkpoint(("pretrain", "sft"), settings.run)
+    cell.note_model(checkpoint.model)
+    responder = infer.Responder(cell.backend, checkpoint, config, settings.seed)
+    if cell.placement.unattended and config.prompt is None and config.prompt_file is None:
+        config = replace(config, prompt=_STOCK_QUESTION if responder.template else _STOCK_OPENING)
+        say(f"Prompt: {config.prompt}")
+    if (prompt := infer.given_prompt(config)) is not None:
+        responder.encode(prompt)  # refuse a bad prompt before the gate and the compiler take their time
+    cell.gate(checkpoint.model, "decode")
+    cell.backend.device.reset_peak()
+    with cell.meter.running():
+        out = io.StringIO() if cell.placement.silent else sys.stdout
+        replies = responder.chat(out) if prompt is None else [responder.reply(prompt, out)]
+        ended = time.perf_counter()
+    cell.note_peak()
+    seconds = [taken for reply in replies for taken in reply.token_seconds[1:]]
+    record.set_rate(median_rate([1] * len(seconds), seconds))
+    record.tokens_per_step = 1
+    record.metrics = {
+        "checkpoint": str(checkpoint.folder),
+        "startup_seconds": responder.startup_seconds,
+        "prompt_tokens": sum(reply.prompt_tokens for reply in replies),
+        "new_tokens": sum(len(reply.token_seconds) for reply in replies),
+    }
+    if record.tokens_per_s and prompt is not None:
+        cold, warm = replies[0].token_seconds[0], responder.warm_first_token_seconds(prompt)
+        record.metrics |= {
+            "first_token_ms": 1e3 * cold,
+            "warm_first_token_ms": 1e3 * warm,
+            "token_ms": 1e3 / record.tokens_per_s,
+            "reply_tokens_per_s": (1 + len(seconds)) / (warm + sum(seconds)),
+            "cold_reply_tokens_per_s": (1 + len(seconds)) / (cold + sum(seconds)),
+        }
+        cell.note_sensors(ended - sum(seconds), ended, record.tokens_per_s)
+    record.raw = {
+        "first_token_seconds": [taken for reply in replies for taken in reply.token_seconds[:1]],
+        "token_seconds": [round(taken, 7) for taken in seconds[:RAW_SAMPLES]],
+    }
+    if record.tokens_per_s:
+        count, taken = record.metrics["new_tokens"], sum(sum(reply.token_seconds) for reply in replies)
+        rates = f"{count / taken:,.0f} tokens/s with the prefill, and {record.tokens_per_s:,.0f} after it"
+        say(f"{count:,} tokens, at {rates}.")
+
+
+STAGE = Stage(run_infer, order=100, starts_from=("sft", "pretrain"), is_timed=True, needs_record=False)

@@ -1,0 +1,126 @@
+"""The profile stage: where a training step's time goes, with a trace for Perfetto."""
+
+import os
+import re
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+from tenfold import storage
+from tenfold.backends.interface import TrainState
+from tenfold.backends.pytorch.trainer import UPDATE_SCOPE, TorchTrainer
+from tenfold.console import say
+from tenfold.errors import UnsupportedError
+from tenfold.experiments.running.cell import Cell
+from tenfold.experiments.stages import Stage
+from tenfold.model.weights import initial_weights
+from tenfold.pipeline.prepare import find_tokens
+from tenfold.pipeline.pretrain import TextWindows, fit_vocabulary
+from tenfold.pipeline.training.fitting import fit_trainer, require_room_for_state
+
+PARTS = ("GEMM", "attention", "elementwise", "optimiser", "data", "idle")
+_MOJO = "Mojo kernels"  # MAX names them by a hash, so attention cannot be told from the norms and the loss
+_STEPS = 2
+# By an operation's name on a CPU, and by a kernel's on a GPU. The first match counts.
+_SIGNS = {
+    "attention": r"attention|attn|flash|fmha|sdpa|bwd_kernel_d|bwd_preprocess|dot_do_o|convert_dq",
+    "optimiser": r"adam|muon|multi_tensor_apply",
+    "GEMM": r"^aten::(add|b|_scaled_)?mm$|gemm|gemv|nvjet|cutlass|xmma|cijk_|matmul|splitk",
+    "data": r"^memcpy htod",
+    _MOJO: r"^mojo_pkg",
+}
+
+
+def part_of(name: str) -> str:
+    return next((part for part, signs in _SIGNS.items() if re.search(signs, name.lower())), "elementwise")
+
+
+def _host_part(event: Any) -> str:
+    """A helper such as a copy belongs to the operation that called it."""
+    while event is not None:
+        part = "optimiser" if event.name == UPDATE_SCOPE else part_of(event.name)
+        if part != "elementwise":
+            return part
+        event = event.cpu_parent
+    return "elementwise"
+
+
+@contextmanager
+def profiled(on_gpu: bool) -> Iterator[Any]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+            yield profiler
+
+
+def busy_seconds(events: Iterable[Any], on_gpu: bool) -> "Counter[tuple[str, str]]":
+    """By part and name."""
+    seconds: Any = Counter()
+    for event in events:
+        if not on_gpu:
+            seconds[_host_part(event), event.name] += event.self_cpu_time_total / 1e6
+        elif event.device_type == DeviceType.CUDA and event.name != UPDATE_SCOPE:
+            seconds[part_of(event.name), event.name] += event.time_range.elapsed_us() / 1e6
+    return seconds
+
+
+def run_profile(cell: Cell) -> None:
+    settings, backend, record = cell.settings, cell.backend, cell.record
+    backend.check("train")
+    tokens, on_gpu = find_tokens(settings.data, cell.workdir), backend.device.is_gpu
+    config = fit_vocabulary(settings.new_model, tokens)
+    data = TextWindows(tokens, config.context, settings.train.tokens_per_step, settings.seed, may_repeat=True)
+    cell.note_model(config)
+    require_room_for_state(backend, config, settings.optimizer)
+    state, gate = TrainState(initial_weights(config, settings.seed)), cell.training_gate(config)
+    fitted = fit_trainer(backend, config, state, data.step_shapes, settings.train, settings.optimizer, gate=gate)
+    if not (on_gpu or isinstance(fitted.trainer, TorchTrainer)):
+        raise UnsupportedError(f"On a CPU the profiler sees only PyTorch's work, and {backend.name} has its own.")
+
+    def steps(count: int) -> tuple[float, float]:
+        """Seconds for a step, and for making its batches."""
+        started, loading = time.perf_counter(), 0.0
+        for step in range(count):
+            loading -= time.perf_counter()
+            batches = fitted.batches([data.step_rows(step * data.samples_per_step)])
+            loading += time.perf_counter()
+            fitted.trainer.step(batches, 1e-5)
+        return (time.perf_counter() - started) / count, loading / count
+
+    steps(1)
+    plain = steps(_STEPS) if on_gpu else None  # the profiler slows the host, which would pass for an idle GPU
+    with profiled(on_gpu) as profiler:
+        watched = steps(_STEPS)
+    (wall, loading), busy = plain or watched, busy_seconds(profiler.events() or (), on_gpu)
+    if not busy:
+        raise UnsupportedError(
+            f"PyTorch's profiler saw no kernel on {backend.device.name}. Check its driver's tracing."
+        )
+    parts = {part: sum(taken for (own, _), taken in busy.items() if own == part) / _STEPS for part in PARTS}
+    if mojo := sum(taken for (own, _), taken in busy.items() if own == _MOJO):
+        parts[_MOJO] = mojo / _STEPS
+    parts["data"] += loading
+    parts["idle"] = max(0.0, wall - sum(parts.values()))
+    trace = Path(settings.results_dir).expanduser() / "traces" / f"{record.id}.json"
+    with storage.atomic(trace) as draft:
+        profiler.export_chrome_trace(str(draft))
+    total, record.tokens_per_step = sum(parts.values()), data.tokens_per_step
+    record.metrics = {"step_seconds": total, "trace": trace.name}
+    if parts["attention"] and "unfused" not in record.provider:  # where it has no kernel of its own
+        record.metrics["attention_bound"] = total / (total - parts["attention"])
+    record.raw = {
+        "parts": parts,
+        "largest": [[part, name[:120], taken / _STEPS] for (part, name), taken in busy.most_common(25)],
+    }
+    shares = "".join(f"\n  {part:<12}{1e3 * taken:>10.1f} ms{taken / total:>7.1%}" for part, taken in parts.items())
+    say(f"A step takes {1e3 * total:,.1f} ms:{shares}\nOpen {trace} in Perfetto.")
+
+
+STAGE = Stage(run_profile, order=120)

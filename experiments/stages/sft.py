@@ -1,0 +1,52 @@
+"""stage=sft: fine-tuning, and its scores on held-out questions."""
+
+from tenfold.console import say
+from tenfold.experiments.running.cell import Cell
+from tenfold.experiments.stages import Stage
+from tenfold.pipeline import sft
+from tenfold.pipeline.checkpoint import Checkpoint
+from tenfold.pipeline.qa.reading import find_examples, held_examples_path
+from tenfold.pipeline.workdir import announce, run_folder
+
+
+def run_sft(cell: Cell) -> None:
+    settings, record = cell.settings, cell.record
+    cell.backend.check("train")
+    examples = find_examples(settings.data, cell.workdir)
+    # A run that has begun goes on from itself, even if pretraining has moved on since.
+    own = cell.run.latest() if settings.checkpoint in (None, "latest", "best") else None
+    if own:
+        announce(own, settings.asked_model, settings.data.tokenizer)
+    namesake = settings.run if settings.run and run_folder(cell.workdir, "pretrain", settings.run).latest() else None
+    base = own or cell.checkpoint(("pretrain",), namesake)
+    tuning = sft.fine_tuning(cell.run, base, examples, settings.sft, settings.train, settings.optimizer, settings.seed)
+    record.metrics["skipped"] = tuning.skipped
+    if settings.sft.score_before and not own and (scores := _score(cell, base, tuning, "_before")):
+        say(f"Before fine-tuning: {scores}.")
+    result = cell.train(tuning.job, hold_data=lambda: examples.save(held_examples_path(cell.workdir)))
+    if result.stopped_by or result.checkpoint is None:
+        return
+    tuned = Checkpoint.open(result.checkpoint)
+    if scores := _score(cell, tuned, tuning):
+        loss = tuned.progress.validation_loss
+        say(f"Held out: loss {'unmeasured' if loss is None else f'{loss:.4f}'}; {scores}.")
+
+
+def _score(cell: Cell, checkpoint: Checkpoint, tuning: sft.FineTuning, suffix: str = "") -> str:
+    """Notes the scores in the record, and gives them in words. Empty if there is nothing to score."""
+    if not cell.ranks.leads:
+        return ""
+    if tuning.held_out and cell.settings.sft.scored_examples:
+        cell.note_provider(checkpoint.model, "train")
+        cell.gate(checkpoint.model, "decode")
+    if not (scores := sft.score(cell.backend, checkpoint, tuning.held_out, cell.settings.sft)):
+        return ""
+    cell.record.metrics |= {
+        "scored_examples": scores.examples,
+        f"exact_match{suffix}": scores.exact_match,
+        f"f1{suffix}": scores.f1,
+    }
+    return f"exact match {scores.exact_match:.1%} and F1 {scores.f1:.1%} on {scores.examples} questions"
+
+
+STAGE = Stage(run_sft, order=80, starts_from=("pretrain",), under_torchrun=True, is_timed=True)

@@ -1,0 +1,1 @@
+"""The tokenizer, and a corpus as stored tokens."""

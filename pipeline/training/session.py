@@ -1,0 +1,257 @@
+"""The steps between one start and the next stop, with their validation, checkpoints and rollbacks."""
+
+import bisect
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tenfold.backends.hardware.ranks import Ranks
+from tenfold.backends.interface import TrainState
+from tenfold.console import progress_bar, say
+from tenfold.errors import UserError
+from tenfold.pipeline.checkpoint import Checkpoint, Lineage, Progress
+from tenfold.pipeline.interrupts import StopRequest
+from tenfold.pipeline.tokens.shards import DamagedShardError
+from tenfold.pipeline.training.batches import Rows
+from tenfold.pipeline.training.config import learning_rate
+from tenfold.pipeline.training.curves import Curves, NoCurves
+from tenfold.pipeline.training.divergence import _DivergenceWatch
+from tenfold.pipeline.training.fitting import FittedTrainer
+from tenfold.pipeline.training.job import Job, TrainResult
+from tenfold.pipeline.training.rounding import _RoundingWatch
+from tenfold.pipeline.training.saving import _Saver
+
+_STEPS_BEFORE_ESTIMATE = 3
+_FEWEST_BENCHMARK_STEPS = 5  # two to warm up, and three for an interval
+_ROLLBACKS = 3  # without a checkpoint beyond the trouble
+_ROUNDING_EVERY = 50
+_SKIPS_TO_NAME = 10
+
+
+@dataclass
+class Session:
+    job: Job
+    lineage: Lineage
+    fitted: FittedTrainer
+    curves: Curves | NoCurves
+    result: TrainResult
+    position: int
+    ranks: Ranks
+    refit: Callable[[TrainState], FittedTrainer] | None = None  # without it, the first trouble ends the run
+    passed_over: int = 0
+    _counted: list[int] = field(default_factory=list)  # the step of each of the result's losses
+    _tries: int = 0
+    _failed_at: int = 0
+    _owes_save: bool = False
+
+    def __post_init__(self) -> None:
+        self._saver = _Saver(self.job, self.lineage, self.result, self.ranks)
+        self._watch, self._rounding = _DivergenceWatch(), _RoundingWatch(self.result.incidents)
+
+    def run(self, stop: StopRequest, deadline: float) -> None:
+        config, result = self.job.train, self.result
+        shapes = ", ".join(f"{shape.rows} x {shape.length}" for shape in result.micro_shapes)
+        epochs = result.total_steps * self.job.data.samples_per_step / self.job.data.samples_per_epoch
+        say(
+            f"{result.total_steps:,} steps of {self.job.data.tokens_per_step:,} tokens ({epochs:.3g} epochs), "
+            f"in micro-batches of {shapes}."
+        )
+        if config.benchmark_seconds:
+            self._benchmark(stop, config.benchmark_seconds)
+            return
+        try:
+            self._train(stop, deadline)
+        except DamagedShardError:
+            # Under torchrun, the other ranks have read no damage, and would not join in.
+            if self.ranks.size == 1 and self._counted and not self._watch.damage(self.fitted.trainer):
+                self._save(None)
+            raise
+        finally:
+            self._saver.wait()
+        self.ranks.wait_for_all()
+        result.signal = self._signal(stop)
+        say(self._ending())
+
+    def _ending(self) -> str:
+        result, counts = self.result, self.result.incidents
+        names = {"skipped_steps": "Steps skipped", "rollbacks": "Rollbacks"}
+        incidents = "".join(f" {words}: {counts[key]:,.0f}." for key, words in names.items() if key in counts)
+        if not self.job.train.save:
+            result.checkpoint = None
+            return f"Ended at step {result.last_step:,}. With train.save=false, nothing was saved.{incidents}"
+        if not result.stopped_by:
+            return f"Finished, and saved {result.checkpoint}.{incidents}"
+        cause = "train.max_hours" if result.stopped_by == "time limit" else "request"
+        saved = f"saved {result.checkpoint}" if result.checkpoint else "had no good state to save"
+        return f"Stopped by {cause}, and {saved}. The same command resumes.{incidents}"
+
+    def _train(self, stop: StopRequest, deadline: float) -> None:
+        result = self.result
+        if result.last_step == 0:
+            self._require_finite(self._validate() or 0, "The validation loss is NaN or infinite at step 0")
+        with progress_bar(
+            desc=self.lineage.stage, total=result.total_steps, initial=result.last_step, unit="step"
+        ) as bar:
+            while result.last_step < result.total_steps and not result.stopped_by:
+                if rate := self.step():
+                    bar.set_postfix_str(f"loss {result.losses[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
+                    if len(result.losses) == min(_STEPS_BEFORE_ESTIMATE, result.total_steps - result.first_step + 1):
+                        self._estimate()
+                self._after_step(stop, deadline)
+                bar.update(result.last_step - bar.n)
+
+    def _after_step(self, stop: StopRequest, deadline: float) -> None:
+        config, result, watch, step = self.job.train, self.result, self._watch, self.result.last_step
+        self._saver.poll()
+        is_last = step == result.total_steps
+        if is_last or step % _ROUNDING_EVERY == 0:
+            self._log(self._rounding.look(self.fitted.trainer, step))
+        due = is_last or step % config.save_every == 0
+        loss = self._validate() if (due or step % config.eval_every == 0) and not self._signal(stop) else None
+        signal, is_late = self._signal(stop), any(self.ranks.gather(time.monotonic() > deadline))
+        stopping = "signal" if signal else "time limit" if is_late else None
+        ends = is_last or stopping is not None
+        self._owes_save |= config.save and (due or self._saver.is_overdue())
+        # A spike may pass, and a row of skipped steps may yet be taken back, so a save waits for both.
+        saves = ends or (self._owes_save and not watch.nans)
+        damage = watch.damage(self.fitted.trainer) if saves or watch.alarmed else ""
+        if loss is not None and not math.isfinite(loss):
+            self._roll_back("The validation loss is NaN or infinite", weights_are_good=False)
+        elif damage and (ends or watch.alarmed):
+            self._roll_back(damage, weights_are_good=False)
+        elif watch.alarmed and watch.nans:
+            self._roll_back("The loss or its gradient is NaN or infinite", weights_are_good=True)
+        else:
+            if saves and not damage:
+                self._save(loss)
+            if watch.alarmed:  # the text has only become harder
+                self._watch = _DivergenceWatch()
+        result.stopped_by = stopping if result.last_step < result.total_steps else None
+
+    def _roll_back(self, problem: str, weights_are_good: bool) -> None:
+        """The steps go back and the data goes on, which passes over every batch since the last good state."""
+        result, failed = self.result, self.result.last_step
+        self._tries, self._failed_at = self._tries + 1, max(self._failed_at, failed)
+        step = max(self._saver.step, failed - self._watch.nans) if weights_are_good else self._saver.step
+        self._rewind(step)
+        if weights_are_good:
+            self._save(None)
+        self._saver.wait()
+        self.ranks.wait_for_all()
+        if self._tries > _ROLLBACKS or self.refit is None:
+            again = f", after {_ROLLBACKS} rollbacks" * (self._tries > _ROLLBACKS)
+            raise self._failure(f"{problem} at step {failed:,}{again}")
+        batches = f"the batches of steps {step + 1:,} to {failed:,}"
+        say(f"{problem} at step {failed:,}. Going back to step {step:,}, and passing over {batches}.")
+        result.incidents["rollbacks"] = result.incidents.get("rollbacks", 0) + 1
+        if weights_are_good:
+            state = self.fitted.trainer.state()
+        else:
+            saved = result.checkpoint
+            state = Checkpoint.open(saved).train_state() if saved else TrainState(self.job.starting_weights())
+        del self.fitted  # there may be no room for two
+        self.fitted, self._watch.nans, self._watch.bad = self.refit(state), 0, 0
+        self._watch = self._watch if weights_are_good else _DivergenceWatch()
+
+    def _rewind(self, step: int) -> None:
+        result, kept = self.result, bisect.bisect_right(self._counted, step)
+        self.passed_over += (result.last_step - step) * self.job.data.samples_per_step
+        result.last_step, self._owes_save = step, False
+        result.padded_tokens = result.padded_tokens * kept // max(1, len(self._counted))
+        del self._counted[kept:], result.losses[kept:], result.step_tokens[kept:], result.step_seconds[kept:]
+        result.validation[:] = [(at, loss) for at, loss in result.validation if at <= step]
+        self.curves.forget_from(step + 1)
+
+    def _signal(self, stop: StopRequest) -> int | None:
+        """Any rank's: they must all stop at the same step."""
+        return int(max(self.ranks.gather(stop.signal or 0))) or None
+
+    def _benchmark(self, stop: StopRequest, seconds: float) -> None:
+        result = self.result
+        with progress_bar(desc="benchmark", total=result.total_steps, initial=result.last_step, unit="step") as bar:
+            while result.last_step < result.total_steps and not self._signal(stop):
+                self.step()
+                bar.update()
+                if (
+                    len(result.losses) >= _FEWEST_BENCHMARK_STEPS
+                    and max(self.ranks.gather(sum(result.step_seconds))) > seconds
+                ):
+                    break
+        result.signal, result.checkpoint = self._signal(stop), None
+        say(f"Steps timed: {len(result.losses):,}. A benchmark saves nothing; unset train.benchmark_seconds to train.")
+
+    def step(self) -> float:
+        """Returns tokens per second, or 0 for a step that was skipped."""
+        job, result, started = self.job, self.result, time.perf_counter()
+        step = result.last_step + 1
+        lr = learning_rate(step, result.total_steps, job.train.lr or job.default_lr, job.train)
+        rows = (
+            job.data.step_rows(self.position, self.ranks.share)
+            if self.ranks.size > 1
+            else job.data.step_rows(self.position)
+        )
+        batches = self.fitted.batches([rows])
+        loss, grad_norm = outcome = self.fitted.trainer.step(batches, lr)
+        if job.train.benchmark_seconds:  # a skipped update is faster, and must not be timed
+            self._require_finite(loss + grad_norm, f"The loss or its gradient is NaN or infinite at step {step:,}")
+        self._watch.note(outcome, batches)
+        self.position, result.last_step = self.position + job.data.samples_per_step, step
+        if self._watch.nans:
+            result.incidents["skipped_steps"] = skipped = result.incidents.get("skipped_steps", 0) + 1
+            if skipped <= _SKIPS_TO_NAME or skipped % 100 == 0:
+                say(f"Step {step:,} is skipped: its loss or gradient is NaN or infinite. That makes {skipped:,.0f}.")
+            return 0.0
+        tokens = int(sum(self.ranks.gather(rows.tokens)))
+        rate = tokens / (time.perf_counter() - started)
+        self._log({"train/loss": loss, "train/lr": lr, "train/grad_norm": grad_norm, "train/tokens_per_s": rate})
+        self._counted.append(step)
+        result.losses.append(loss)
+        result.step_tokens.append(tokens)
+        result.padded_tokens += int(sum(self.ranks.gather(sum(batch.inputs.numel() for batch in batches))))
+        result.step_seconds.append(time.perf_counter() - started)
+        result.stepping = result.stepping[0] or time.perf_counter(), time.perf_counter()
+        return rate
+
+    def _log(self, scalars: dict[str, float]) -> None:
+        if scalars:
+            self.curves.add(self.result.last_step, scalars)
+
+    def _require_finite(self, value: float, problem: str) -> None:
+        if not math.isfinite(value):
+            raise self._failure(problem)
+
+    def _failure(self, problem: str) -> UserError:
+        saved = self.result.checkpoint
+        kept = f"{saved} is intact, and is the last good state" if saved else "Nothing was saved"
+        return UserError(
+            f"{problem}. {kept}. Run again with a lower train.lr, or with a wider precision: bf16 or fp32."
+        )
+
+    def _estimate(self) -> None:
+        result = self.result
+        seconds = statistics.median(result.step_seconds)
+        hours = seconds * (result.total_steps - result.first_step + 1) / 3600
+        minutes = f" ({60 * hours:.1f} minutes)" if hours < 1 else ""
+        rate = statistics.mean(result.step_tokens) / seconds
+        say(f"Expect about {hours:,.2f} hours{minutes}, at {rate:,.0f} tokens/s.")
+
+    def _validate(self) -> float | None:
+        groups = self.job.data.validation_rows(self.job.train.eval_steps)
+        if not any(group.rows for group in groups):
+            return None
+        batches = self.fitted.batches([Rows(rows[self.ranks.share], length) for rows, length in groups])
+        step, loss = self.result.last_step, self.fitted.trainer.evaluate(batches)
+        if math.isfinite(loss):
+            self.result.validation.append((step, loss))
+            self._log({"validation/loss": loss})
+            say(f"Step {step:,}: validation loss {loss:.4f}")
+        return loss
+
+    def _save(self, validation_loss: float | None) -> None:
+        step, settings = self.result.last_step, self.job.update_settings(self.result.total_steps)
+        if self.job.train.save and step > self._saver.step:
+            progress = Progress(step, self.position, validation_loss, time.time(), self.passed_over, settings)
+            self._saver.start(self.fitted.trainer, progress)
+        self._owes_save, self._tries = False, self._tries * (step <= self._failed_at)
