@@ -53,11 +53,11 @@ def prepare(data: DataConfig, workdir: Path) -> PrepareResult:
 
 
 def find_tokens(data: DataConfig, workdir: Path) -> TokenSet:
-    """Tokens to train on. Naming the held corpus again needs none of the keys that it was prepared with."""
+    """Tokens to train on. Naming the current corpus again needs none of the keys that it was prepared with."""
     if data.corpus and not is_token_folder(Path(data.corpus).expanduser()):
         corpus = Path(data.corpus).expanduser()
         key = _corpus_key(_corpus_files(corpus, workdir), _known_corpora(workdir))
-        with suppress(UserError):  # whatever is wrong with the held tokens, these may be others
+        with suppress(UserError):  # whatever is wrong with the current dataset, these may be others
             if (held := current_dataset(workdir)) and not _conflicts(data, held):
                 used = held.manifest.settings
                 if used.get("files") == key:

@@ -36,7 +36,7 @@ def builtin_entries(cases: Sequence[Case], on_gpu: bool, sixteen_bit: bool, maxs
             offered[VENDORS] = maxs and ours and on_gpu
         elif isinstance(case, CausalAttention):
             offered = {
-                "MAX, written out": maxs,
+                "MAX, unfused": maxs,
                 "MAX, fused": maxs and on_gpu and sixteen_bit and not case.backward,  # it has no backward pass
                 "Mojo": ours and (not on_gpu or (sixteen_bit and case.head_dim <= WIDEST_GPU_HEAD)),
             }

@@ -1,6 +1,6 @@
 """Benchmark of greedy decoding on the CPU, beside transformers' `generate` as an outside peer.
 
-Usage: python -m tenfold.experiments.benchmarks.decoding GPT2_FOLDER [workdir=DIR] [results_dir=DIR]. It needs transformers.
+Usage: python -m tenfold.experiments.benchmarks.decoding GPT2_FOLDER [workdir=DIR] [results_dir=DIR].
 """
 
 import itertools

@@ -69,11 +69,11 @@ def target_text(found: Trials) -> str:
     rates = sorted({run.metrics["lr"] for run in found.runs if not with_muon(run) and tokens(run) == tokens(best)})
     text = (
         f"{learner(best)} reaches a validation loss of {loss(best):.3f} in {tokens(best):,} tokens, which is "
-        f"{best.metrics['epochs']:.2g} passes over {best.metrics.get('data')}. Its rate, {best.metrics['lr']:.2g}, is "
-        f"the best of {len(rates)}."
+        f"{best.metrics['epochs']:.2g} passes over {best.metrics.get('data')}. "
+        f"Its learning rate, {best.metrics['lr']:.2g}, is the best of {len(rates)}."
     )
     if best.metrics["lr"] in (rates[0], rates[-1]):
-        text += " No rate was tried beyond it, so it may be untuned, and the recipe's gain too large."
+        text += " No learning rate was tried beyond it, so it may be untuned, and the recipe's gain too large."
     return f"{text} It says little about a much longer run."
 
 

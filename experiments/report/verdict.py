@@ -167,6 +167,7 @@ def _ceiling(race: Race, records: Sequence[Record]) -> Finding:
             f"If a whole step ran at the measured {best.precision} GEMM rate of {rate:.3g} TFLOPS, a rewrite would add "
             + (f"{room:.2f}× to {label(best)}." if room > 1 else f"nothing to {label(best)}.")
         )
+        sentences.append(f"Its MFU is {1 / room:.0%}.")
     else:
         sentences.append("The device's GEMM rate is unmeasured.")
     profiles = [

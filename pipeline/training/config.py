@@ -31,7 +31,7 @@ class TrainConfig:
     # Makes the run a benchmark: it stops after this much time in steps, may repeat text, and scores and saves nothing.
     benchmark_seconds: float | None = None
 
-    decay_fraction: float = 0.4  # with decay=wsd: the share of the run, at its end, in which the rate falls
+    decay_fraction: float = 0.4  # with decay=wsd: the last share of the run, in which the learning rate falls
     save: bool = True  # false is for trials that only compare losses
 
     parallel: str | None = None  # under torchrun: ddp or fsdp; unset: ddp if there are several ranks

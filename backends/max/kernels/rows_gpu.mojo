@@ -1,7 +1,7 @@
 """Norms and the loss on a GPU, a block to a row, in one kernel each way where MAX's own operations take up to ten.
 
 The norm also rounds its result for the next matmul. Its backward pass adds the residual stream's gradient, and sums
-those of the gain and the bias. The loss makes no fp32 logits and no log-softmax.
+those of the norm's weight and the bias. The loss makes no fp32 logits and no log-softmax.
 """
 
 from std.math import exp, log, sqrt
@@ -72,7 +72,7 @@ struct Norm[dtype: DType, width: Int, centred: Bool](Kernel):
 
 
 struct NormGradients[dtype: DType, width: Int, centred: Bool, adds: Bool](Kernel):
-    """A block takes every `parts`-th row, and leaves its sums for the gain and the bias side by side in a row."""
+    """A block takes every `parts`-th row, and leaves its sums for the weight and the bias side by side in a row."""
 
     comptime shared_bytes = REDUCTION_BYTES
     comptime chunks = (Self.width + CHUNK - 1) // CHUNK

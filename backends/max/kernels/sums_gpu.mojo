@@ -1,4 +1,4 @@
-"""Column sums on a GPU, for the gradients of biases and gains. Neighbouring threads read neighbouring values."""
+"""Column sums on a GPU, for the gradients of biases and norm weights. Adjacent threads read adjacent values."""
 
 from std.math import ceildiv
 

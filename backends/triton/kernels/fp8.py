@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tenfold.backends.triton.kernels.launch import Tiling, Value, amd_card, launch
 
-# A twin's state, each in a 16-byte line of its own, which is how BLAS wants a scale.
+# An FP8 copy's state, each in a 16-byte line of its own, which is how BLAS wants a scale.
 SCALE, SEEN, LIMIT = 0, 4, 8
 _TINY, _COUNTS = 1, slice(9, 12)  # the largest value that rounds to zero; values not zero, saturated and flushed
 _SAMPLE_AT, _SAMPLE = tl.constexpr(16), tl.constexpr(2**14)
@@ -46,7 +46,7 @@ def replaces(twin: Fp8Copy | None, tensor: Tensor) -> bool:
 
 
 def outputs(tensor: Tensor | None, twin: Fp8Copy | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """A kernel's arguments for writing `tensor`, its twin, or both."""
+    """A kernel's arguments for writing `tensor`, its FP8 copy, or both."""
     if twin is None or tensor is None:
         return tensor, None, None
     twin.values = torch.empty_like(tensor, dtype=twin.dtype)
@@ -55,7 +55,7 @@ def outputs(tensor: Tensor | None, twin: Fp8Copy | None) -> tuple[Tensor | None,
 
 @triton.jit
 def fp8_factor(state: Value) -> tuple[Value, Value, Value]:
-    """What a twin's values are multiplied by, their limit, and the state. Loaded once, before a kernel's loop."""
+    """What an FP8 copy's values are multiplied by, their limit, and the state. Loaded once, before a loop."""
     if state is None:
         return 1.0, 1.0, 1.0
     else:  # noqa: RET505  (Triton would compile what follows a return)

@@ -123,7 +123,7 @@ def shape_heads_backward(
     d_bias: Tensor | None,
     twin: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
-    """Fills `d_x` and the twin's values, which are views that lie as `x` does, and adds to `d_gain` and `d_bias`."""
+    """Fills `d_x` and its FP8 copy, which are views that lie as `x` does, and adds to `d_gain` and `d_bias`."""
     d_out = d_out if d_out.stride(-1) == 1 else d_out.contiguous()
     (rows, time, heads, dim), tile = x.shape, tile_rows(x, x.size(-1), _BACKWARD.values)
     tiles = 1 if is_interpreted(x) else _BACKWARD.tiles

@@ -1,7 +1,7 @@
 """Bias, residual add, LayerNorm or RMSNorm, and the cast for the next matmul, in one pass each way.
 
 Forward moves 12 bytes a value in 16-bit training, where separate kernels move 24. Backward also sums the gradients of
-the gain and of both biases, from tiles that it already holds. A row must fit a block's registers: 16,384 at most.
+the norm weight and both biases, from tiles that it holds. A row must fit a block's registers: 16,384 at most.
 """
 
 from typing import NamedTuple
@@ -49,7 +49,7 @@ def _norm_forward(
     state: Value, rows: Value, width: Value, eps: Value, CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))  # so that gains lie as the rows do
+    column = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))  # so that weights lie as the rows do
     offsets, mask = row * width + column, (row < rows) & (column < width)
     factor, values = fp8_factor(state), tl.load(x + offsets, mask=mask, other=0.0)
     if branch is not None:
@@ -144,7 +144,7 @@ def add_norm_backward(
     with_branch: bool,
     twin: Fp8Copy | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of x and the branch. Those of the gain, the bias and the branch's bias are added to `sums`."""
+    """The gradients of x and the branch. Those of the weight, the bias and the branch's bias are added to `sums`."""
     d_x, d_branch = torch.empty_like(total), torch.empty_like(d_out) if with_branch else None
     chosen = _BACKWARD if twin is None else _BACKWARD_WITH_FP8
     rows, tiling = total.numel() // total.size(-1), _tiling(total, norm, chosen)

@@ -1,7 +1,7 @@
 """Unscaling, clipping, AdamW, the weights' 16-bit copy and clearing the gradient, in one pass over flat buffers.
 
-With the pass for the norm, a parameter moves 38 bytes, and the forward pass needs no cast. `backends/optim/update.py` is the
-rule that this fuses, and the gate holds it to that. Muon has one such pass before its matmuls, and one after.
+With the pass for the norm, a parameter moves 38 bytes, and the forward pass needs no cast. The rule that this fuses is
+`backends/optim/update.py`, and the gate holds it to that. Muon has one such pass before its matmuls, and one after.
 """
 
 import torch
@@ -93,7 +93,7 @@ def adamw_step(
 ) -> None:
     """`state` is weights, gradient and both moments, flat.
 
-    `controls` is the rate, the gradient's divisor (0 only clears the gradient), and both moments' corrections.
+    `controls` is the learning rate, the gradient's divisor (0 only clears it), and both moments' corrections.
     """
     count, block = state[0].numel(), tile_rows(state[0], 1, _TILING.values)
     settings = decay, config.eps, 1 - config.beta1, 1 - config.beta2
