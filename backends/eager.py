@@ -64,8 +64,10 @@ class EagerBackend:
         block = 2 * residual + size * (3 * config.width + config.qkv_width + config.up_width + config.hidden_width)
         block += size * config.hidden_width * (config.mlp == "swiglu")
         block += 2 * residual * (2 * config.qk_norm + (config.positions == "rotary") + (config.norm == "rmsnorm"))
+        dropped = {"attention_out": config.width, "mlp": config.hidden_width, "mlp_out": config.width}
+        block += sum(width for place, width in dropped.items() if config.dropout_at(place))
         scores = config.heads * config.context * (self.training_attention(config) == "unfused")
-        block += scores * (4 if size == 4 else 6)
+        block += scores * ((4 if size == 4 else 6) + (1 + size) * bool(config.dropout_at("attention")))
         kept = config.layers * residual + block if checkpointing else config.layers * block
         return kept + max(self.loss_bytes_per_logit * config.vocab_size, block + 8 * scores)
 

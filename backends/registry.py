@@ -18,6 +18,14 @@ FIRST_SWITCHES = frozenset(
         *("mlp=swiglu", "mlp=relu2", "bias", "tied_embeddings"),
     }
 )
+# Those that home-written transformers need.
+HOME_SWITCHES = FIRST_SWITCHES | {
+    *("post_norm", "final_norm", "mlp=gelu_exact", "mlp=relu", "mlp=silu", "head_size", "attention_scale"),
+    *("positions=fixed", "embedding_scale", "padding_token"),
+    *("head_bias", "qkv_bias", "attention_out_bias", "mlp_bias", "norm_bias"),
+    *("rotary_factor", "rotary_context", "rotary_low", "rotary_high"),
+    *("dropout", "embedding_dropout", "attention_dropout", "attention_out_dropout", "mlp_dropout", "mlp_out_dropout"),
+}
 
 
 @dataclass(frozen=True)

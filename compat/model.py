@@ -21,7 +21,7 @@ def mlp_forward(self: Any, x: Tensor) -> Tensor:
 
 
 def _mix_with(attention: Attention, attend: Attend, *given: Any) -> Tensor:
-    return Attention.mix(attention, given[0], given[1], given[2], given[3], attend)
+    return Attention.mix(attention, given[0], given[1], given[2], given[3], attend, *given[5:])
 
 
 def _set_attend(attention: Any, attend: Attend) -> None:

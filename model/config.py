@@ -1,11 +1,16 @@
 """The model's switches and presets."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from tenfold.errors import require, require_choice, require_positive
 
-CHOICES = {"positions": ("learned", "rotary"), "norm": ("layernorm", "rmsnorm"), "mlp": ("gelu", "swiglu", "relu2")}
+CHOICES = {
+    "positions": ("learned", "rotary", "fixed"),
+    "norm": ("layernorm", "rmsnorm"),
+    "mlp": ("gelu", "swiglu", "relu2", "gelu_exact", "relu", "silu"),
+}
+_DROPOUT_PLACES = ("embedding", "attention", "attention_out", "mlp", "mlp_out")
 # Every other key is a switch, which a backend must declare. `zero_init` shapes only the first weights.
 _NOT_SWITCHES = ("name", "layers", "width", "heads", "context", "vocab_size", "zero_init")
 
@@ -30,15 +35,45 @@ class ModelConfig:
     tied_embeddings: bool = False
     norm_eps: float = 1e-5
     rotary_base: float = 10_000.0
-    zero_init: bool = field(default=False, kw_only=True)  # of the projections that add to the residual stream
+    _: KW_ONLY
+    zero_init: bool = False  # of the projections that add to the residual stream
+    post_norm: bool = False  # each norm follows its residual add
+    final_norm: bool = True
+    head_size: int | None = None  # unset means width / heads
+    attention_scale: float | None = None  # unset means 1 / sqrt(head size)
+    embedding_scale: float = 1.0
+    padding_token: int | None = None  # whose embedding gets no gradient from the inputs
+    head_bias: bool = False
+    qkv_bias: bool | None = None  # this and the next three: unset means `bias`
+    attention_out_bias: bool | None = None
+    mlp_bias: bool | None = None
+    norm_bias: bool | None = None
+    rotary_factor: float = 1.0  # Llama 3's scaling: slow pairs turn this many times slower
+    rotary_context: int = 8192  # in which a slow pair makes under `rotary_low` turns, and a fast one over `rotary_high`
+    rotary_low: float = 1.0
+    rotary_high: float = 4.0
+    dropout: float = 0.0  # at GPT-2's places, which are the next four where they are unset
+    embedding_dropout: float | None = None
+    attention_dropout: float | None = None  # of its weights
+    attention_out_dropout: float | None = None
+    mlp_out_dropout: float | None = None
+    mlp_dropout: float = 0.0  # after the activation
 
     def __post_init__(self) -> None:
         require_positive("model.", self, "layers", "width", "heads", "context", "vocab_size", "kv_heads", "mlp_width")
-        require_positive("model.", self, "norm_eps", "rotary_base")
+        require_positive("model.", self, "norm_eps", "rotary_base", "head_size", "attention_scale", "embedding_scale")
+        require_positive("model.", self, "rotary_factor", "rotary_context", "rotary_low")
+        require(self.rotary_low < self.rotary_high, "model.rotary_high must be above model.rotary_low.")
+        require(0 <= (self.padding_token or 0) < self.vocab_size, "model.padding_token must be a token's id.")
+        for key in ("dropout", *(f"{place}_dropout" for place in _DROPOUT_PLACES)):
+            require(0 <= (getattr(self, key) or 0) < 1, f"model.{key} must be at least 0 and below 1.")
         for key, choices in CHOICES.items():
             require_choice(f"model.{key}", getattr(self, key), choices)
         require(self.context >= 8, f"model.context={self.context} is too short. Set it to 8 or more.")
-        require(self.width % self.heads == 0, f"model.heads={self.heads} must divide model.width={self.width}.")
+        require(
+            bool(self.head_size) or self.width % self.heads == 0,
+            f"model.heads={self.heads} must divide model.width={self.width}.",
+        )
         require(
             self.heads % self.key_heads == 0, f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}."
         )
@@ -49,7 +84,30 @@ class ModelConfig:
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.head_size or self.width // self.heads
+
+    @property
+    def attention_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def query_scale(self) -> float:
+        """What makes attention's usual scale into this model's."""
+        return self.attention_scale * self.head_dim**0.5 if self.attention_scale else 1.0
+
+    def has_bias(self, part: str) -> bool:
+        return self.bias if (own := getattr(self, f"{part}_bias")) is None else own
+
+    def dropout_at(self, place: str) -> float:
+        return self.dropout if (own := getattr(self, f"{place}_dropout")) is None else own
+
+    @property
+    def has_dropout(self) -> bool:
+        return any(map(self.dropout_at, _DROPOUT_PLACES))
+
+    def without_dropout(self) -> "ModelConfig":
+        keys = (key for key in fields(self) if key.name.endswith("dropout"))
+        return replace(self, **{key.name: key.default for key in keys})  # type: ignore[arg-type]
 
     @property
     def key_heads(self) -> int:
@@ -57,7 +115,7 @@ class ModelConfig:
 
     @property
     def qkv_width(self) -> int:
-        return self.width + 2 * self.key_heads * self.head_dim
+        return self.attention_width + 2 * self.key_heads * self.head_dim
 
     @property
     def hidden_width(self) -> int:
@@ -71,11 +129,11 @@ class ModelConfig:
     @property
     def reads_projection(self) -> bool:
         """Whether attention takes the packed projection as it is."""
-        return self.positions != "rotary" and not self.qk_norm
+        return self.positions != "rotary" and not self.qk_norm and self.query_scale == 1
 
     @property
     def matmul_parameters(self) -> int:
-        block = self.width * (self.qkv_width + self.width + self.up_width + self.hidden_width)
+        block = self.width * (self.qkv_width + self.attention_width + self.up_width + self.hidden_width)
         return self.layers * block + self.width * self.vocab_size
 
     def flops_per_token(self) -> int:
@@ -95,8 +153,12 @@ class ModelConfig:
 
     # What follows is also what an `OpaqueConfig` answers, so that the stages need not ask which kind they hold.
 
-    has_kinks = False  # as ReLU has, where a rounding flips a derivative
     unfused_at = ()  # the lines of a user's code that store attention's scores
+
+    @property
+    def has_kinks(self) -> bool:
+        """Where a rounding flips a derivative."""
+        return self.mlp == "relu"
 
     @property
     def sizes(self) -> "ModelConfig":
@@ -123,7 +185,7 @@ def all_switches() -> set[str]:
 
 
 def _flops_per_token(config: Any) -> int:
-    return 6 * config.matmul_parameters + 12 * config.layers * config.width * config.context
+    return 6 * config.matmul_parameters + 12 * config.layers * config.sizes.attention_width * config.context
 
 
 def _differences(config: Any, other: Any) -> list[str]:

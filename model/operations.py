@@ -1,5 +1,6 @@
 """The operations that the model names, in plain PyTorch. A backend supplies its own as a subclass of `Operations`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tenfold.model.config import ModelConfig
+from tenfold.model.dropout import Dropout, dropped
+
 IGNORE = -100  # a target that takes no part in the loss
 
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+Attend = Callable[..., Tensor]  # as `fused_attention`. One that can drop its weights takes a `Dropout` last
 Layer = Callable[[Tensor], Tensor]
-Stream = (
-    Any  # the residual stream. Only operations touch it, so a backend may keep it as a sum that is still to be made
-)
+# The residual stream. Only operations touch it, so a backend may keep it as a sum that is still to be made.
+Stream = Any
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
@@ -26,20 +29,35 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor |
     return F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None, enable_gqa=grouped)
 
 
-def unfused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+def unfused_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: Dropout | None = None
+) -> Tensor:
     """The same result the textbook way, which stores every score."""
     if (group := query.size(1) // key.size(1)) > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     if visible is None:
         visible = torch.ones(query.size(2), key.size(2), dtype=torch.bool, device=query.device).tril()
     scores = (query * query.size(-1) ** -0.5) @ key.transpose(-2, -1)
-    return scores.masked_fill(~visible, float("-inf")).softmax(dim=-1) @ value
+    weights = scores.masked_fill(~visible, float("-inf")).softmax(dim=-1)
+    return (weights if dropout is None else dropout.of_attention(weights)) @ value
 
 
-def rotary_angles(positions: Tensor, head_dim: int, base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _slowed(frequencies: Tensor, config: ModelConfig) -> Tensor:
+    """Llama 3's rule, with a straight line between the slow pairs and the fast ones."""
+    turns = frequencies * (config.rotary_context / (2 * math.pi))
+    rise = (turns - config.rotary_low) / (config.rotary_high - config.rotary_low)
+    fast = 1 - F.relu(1 - F.relu(rise))
+    return frequencies * (fast + (1 - fast) / config.rotary_factor)
+
+
+def rotary_angles(
+    positions: Tensor, head_dim: int, base: float, dtype: torch.dtype, scaled_as: ModelConfig | None = None
+) -> tuple[Tensor, Tensor]:
     """Cosines and sines (batch, 1, time, head_dim / 2) for positions (batch, time)."""
-    exponents = torch.arange(0, head_dim, 2, device=positions.device, dtype=dtype) / head_dim
-    angles = positions[:, None, :, None] * base**-exponents
+    frequencies = base ** -(torch.arange(0, head_dim, 2, device=positions.device, dtype=dtype) / head_dim)
+    if scaled_as is not None and scaled_as.rotary_factor != 1:
+        frequencies = _slowed(frequencies, scaled_as)
+    angles = positions[:, None, :, None] * frequencies
     return angles.cos(), angles.sin()
 
 
@@ -63,7 +81,13 @@ def relu2(x: Tensor) -> Tensor:
     return positive * positive  # autocast would lift a power to fp32
 
 
-ACTIVATIONS = {"gelu": gelu, "swiglu": swiglu, "relu2": relu2}
+def gelu_exact(x: Tensor) -> Tensor:
+    return F.gelu(x)
+
+
+ACTIVATIONS: dict[str, Layer] = {
+    function.__name__: function for function in (gelu, swiglu, relu2, gelu_exact, F.relu, F.silu)
+}
 
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -86,25 +110,36 @@ class Operations:
         return layer(x)
 
     def norm_linear(
-        self, stream: Stream, norm: Layer, layer: Layer, activation: Layer | None = None
+        self,
+        stream: Stream,
+        norm: Layer | None,
+        layer: Layer,
+        activation: Layer | None = None,
+        dropout: Dropout | None = None,
     ) -> tuple[Stream, Tensor]:
         """The stream to go on with, and what the layer makes of its norm."""
-        made = self.linear(self.norm(stream, norm), layer)
-        return stream, made if activation is None else activation(made)
+        made = self.linear(stream if norm is None else self.norm(stream, norm), layer)
+        return stream, made if activation is None else dropped(activation(made), dropout)
 
-    def add_linear(self, stream: Stream, x: Tensor, layer: Layer) -> Stream:
-        return stream + self.linear(x, layer)
+    def add_linear(self, stream: Stream, x: Tensor, layer: Layer, dropout: Dropout | None = None) -> Stream:
+        return stream + dropped(self.linear(x, layer), dropout)
 
-    def mix(self, qkv: Tensor, attention: Any, positions: Tensor, rotary: Any, cache: Any) -> Tensor:
-        return attention.mix(qkv, positions, rotary, cache, self.attend)
+    def norm_stream(self, stream: Stream, norm: Layer) -> Stream:
+        """Unlike `norm`, it keeps the stream's precision."""
+        return norm(stream)
+
+    def mix(
+        self, qkv: Tensor, attention: Any, positions: Tensor, rotary: Any, cache: Any, dropout: Dropout | None = None
+    ) -> Tensor:
+        return attention.mix(qkv, positions, rotary, cache, self.attend, dropout)
 
     def block(self, block: Any, *inputs: Any) -> Stream:
         return block.compute(*inputs, self)
 
-    def logits(self, stream: Stream, norm: Layer, head: Layer) -> Tensor:
+    def logits(self, stream: Stream, norm: Layer | None, head: Layer) -> Tensor:
         return self.norm_linear(stream, norm, head)[1]
 
-    def summed_loss(self, stream: Stream, norm: Layer, head: Layer, targets: Tensor) -> Tensor:
+    def summed_loss(self, stream: Stream, norm: Layer | None, head: Layer, targets: Tensor) -> Tensor:
         return summed_cross_entropy(self.logits(stream, norm, head), targets)
 
 

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
-# A `matrix` is a hidden layer's. A `tensor` has more dimensions, as a convolution's does.
-Role = Literal["embedding", "head", "matrix", "tensor", "norm", "bias"]
+# A `matrix` is a hidden layer's. A `tensor` has more dimensions, as a convolution's does. A `fixed` table
+# is stored as the others are, and never changes.
+Role = Literal["embedding", "fixed", "head", "matrix", "tensor", "norm", "bias"]
 
 
 class Parameter(NamedTuple):

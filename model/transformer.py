@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tenfold.model import operations
 from tenfold.model.cache import LayerCache
 from tenfold.model.config import ModelConfig
+from tenfold.model.dropout import Dropout, Keys, block_dropouts, channel_keys, dropped, embedding_dropout
 from tenfold.model.operations import PLAIN, Attend, Operations, Stream
 
 Rotary = tuple[Tensor, Tensor]
@@ -19,16 +20,16 @@ Rotary = tuple[Tensor, Tensor]
 def make_norm(config: ModelConfig) -> nn.Module:
     if config.norm == "rmsnorm":
         return nn.RMSNorm(config.width, eps=config.norm_eps)
-    return nn.LayerNorm(config.width, eps=config.norm_eps, bias=config.bias)
+    return nn.LayerNorm(config.width, eps=config.norm_eps, bias=config.has_bias("norm"))
 
 
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_dim = config.head_dim
-        self.split = [config.width] + 2 * [config.key_heads * config.head_dim]
-        self.qkv = nn.Linear(config.width, config.qkv_width, bias=config.bias)
-        self.out = nn.Linear(config.width, config.width, bias=config.bias)
+        self.head_dim, self.query_scale = config.head_dim, config.query_scale
+        self.split = [config.attention_width] + 2 * [config.key_heads * config.head_dim]
+        self.qkv = nn.Linear(config.width, config.qkv_width, bias=config.has_bias("qkv"))
+        self.out = nn.Linear(config.attention_width, config.width, bias=config.has_bias("attention_out"))
         self.query_norm = nn.RMSNorm(config.head_dim, eps=config.norm_eps) if config.qk_norm else None
         self.key_norm = nn.RMSNorm(config.head_dim, eps=config.norm_eps) if config.qk_norm else None
 
@@ -39,6 +40,7 @@ class Attention(nn.Module):
         rotary: Rotary | None,
         cache: LayerCache | None,
         attend: Attend = PLAIN.attend,
+        dropout: Dropout | None = None,
     ) -> Tensor:
         """All that lies between the two linear layers."""
         parts = qkv.split(self.split, dim=-1)
@@ -48,48 +50,70 @@ class Attention(nn.Module):
             query, key = self.query_norm(query.to(dtype)), self.key_norm(key.to(dtype))
         if rotary is not None:
             query, key = operations.rotate(query, *rotary), operations.rotate(key, *rotary)
+        if self.query_scale != 1:
+            query = query * self.query_scale
         query, key = query.to(value.dtype), key.to(value.dtype)
         visible = None
         if cache is not None:
             cache.write(positions, key, value)
             key, value = cache
             visible = torch.arange(key.size(2), device=qkv.device) <= positions[:, None, :, None]
-        return attend(query, key, value, visible).transpose(1, 2).flatten(2)
+        mixed = attend(query, key, value, visible, dropout) if dropout else attend(query, key, value, visible)
+        return mixed.transpose(1, 2).flatten(2)
 
 
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.up = nn.Linear(config.width, config.up_width, bias=config.bias)
+        self.up = nn.Linear(config.width, config.up_width, bias=config.has_bias("mlp"))
         self.activation = operations.ACTIVATIONS[config.mlp]
-        self.down = nn.Linear(config.hidden_width, config.width, bias=config.bias)
+        self.down = nn.Linear(config.hidden_width, config.width, bias=config.has_bias("mlp"))
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        self.config = config
         self.attention_norm = make_norm(config)
         self.attention = Attention(config)
         self.mlp_norm = make_norm(config)
         self.mlp = MLP(config)
 
     def compute(
-        self, stream: Stream, positions: Tensor, rotary: Rotary | None, cache: LayerCache | None, ops: Operations
+        self,
+        stream: Stream,
+        positions: Tensor,
+        rotary: Rotary | None,
+        cache: LayerCache | None,
+        keys: Keys | None,
+        ops: Operations,
     ) -> Stream:
-        stream, qkv = ops.norm_linear(stream, self.attention_norm, self.attention.qkv)
-        stream = ops.add_linear(stream, ops.mix(qkv, self.attention, positions, rotary, cache), self.attention.out)
-        stream, hidden = ops.norm_linear(stream, self.mlp_norm, self.mlp.up, self.mlp.activation)
-        return ops.add_linear(stream, hidden, self.mlp.down)
+        post, (weights, attended, inside, output) = self.config.post_norm, block_dropouts(self.config, keys)
+
+        stream, qkv = ops.norm_linear(stream, None if post else self.attention_norm, self.attention.qkv)
+        mixed = ops.mix(qkv, self.attention, positions, rotary, cache, weights)
+        stream = ops.add_linear(stream, mixed, self.attention.out, attended)
+        stream = ops.norm_stream(stream, self.attention_norm) if post else stream
+
+        norm = None if post else self.mlp_norm
+        stream, hidden = ops.norm_linear(stream, norm, self.mlp.up, self.mlp.activation, inside)
+        stream = ops.add_linear(stream, hidden, self.mlp.down, output)
+        return ops.norm_stream(stream, self.mlp_norm) if post else stream
 
     def forward(
-        self, x: Stream, positions: Tensor, rotary: Rotary | None, cache: LayerCache | None, ops: Operations = PLAIN
+        self,
+        x: Stream,
+        positions: Tensor,
+        rotary: Rotary | None,
+        cache: LayerCache | None,
+        ops: Operations = PLAIN,
+        keys: Keys | None = None,
     ) -> Stream:
         """`compute`, by way of `ops`, which may compile it."""
+        inputs = x, positions, rotary, cache, keys
         if ops.recomputes:
-            return checkpoint(
-                ops.block, self, x, positions, rotary, cache, use_reentrant=False, preserve_rng_state=False
-            )
-        return ops.block(self, x, positions, rotary, cache)
+            return checkpoint(ops.block, self, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return ops.block(self, *inputs)
 
 
 class Transformer(nn.Module):
@@ -98,12 +122,13 @@ class Transformer(nn.Module):
     def __init__(self, config: ModelConfig, ops: Operations = PLAIN) -> None:
         super().__init__()
         self.config, self.ops = config, ops
-        self.embedding = nn.Embedding(config.vocab_size, config.width)
-        self.position_embedding = nn.Embedding(config.context, config.width) if config.positions == "learned" else None
+        self.embedding = nn.Embedding(config.vocab_size, config.width, config.padding_token)
+        self.position_embedding = nn.Embedding(config.context, config.width) if config.positions != "rotary" else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.final_norm = make_norm(config)
+        self.final_norm = make_norm(config) if config.final_norm else None
         # A tied head has no parameter of its own, so nothing can be saved twice or come back untied.
-        self.head = None if config.tied_embeddings else nn.Linear(config.width, config.vocab_size, bias=False)
+        self.head = None if config.tied_embeddings else nn.Linear(config.width, config.vocab_size, config.head_bias)
+        self.tied_bias = nn.Parameter(torch.zeros(config.vocab_size)) if config.head_bias and not self.head else None
 
     def using(self, ops: Operations) -> "Transformer":
         """The same parameters on other operations."""
@@ -115,25 +140,46 @@ class Transformer(nn.Module):
         """With activation checkpointing."""
         return self.using(replace(self.ops, recomputes=True))
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Rotary | None]:
-        x = self.embedding(tokens)
-        if self.position_embedding is not None:
-            return x + self.position_embedding(positions), None
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        return x, operations.rotary_angles(positions, self.config.head_dim, self.config.rotary_base, dtype)
+    def untie(self) -> None:
+        """For a model that no longer trains: the head becomes a layer, which can then be stored in another type."""
+        if self.head is None:
+            self.head = nn.Linear(self.config.width, self.config.vocab_size, bias=False, device="meta")
+            self.head.weight = nn.Parameter(self.embedding.weight.detach())
+            self.head.bias, self.tied_bias = self.tied_bias, None  # type: ignore[assignment]
+
+    def embed(self, tokens: Tensor, positions: Tensor, keys: Keys | None = None) -> tuple[Tensor, Rotary | None]:
+        config, x, rotary = self.config, self.embedding(tokens), None
+        if config.embedding_scale != 1:
+            x = x * config.embedding_scale
+        if self.position_embedding is None:
+            dtype = torch.promote_types(x.dtype, torch.float32)
+            rotary = operations.rotary_angles(positions, config.head_dim, config.rotary_base, dtype, config)
+        else:
+            rows = self.position_embedding(positions)
+            # A fixed table's gradient is zero and it does not decay, so no optimiser needs a case for it.
+            x = x + (rows.detach() + 0 * rows if config.positions == "fixed" and rows.requires_grad else rows)
+        return dropped(x, embedding_dropout(config, keys)), rotary
 
     def hidden(
-        self, tokens: Tensor, positions: Tensor | None = None, cache: Sequence[LayerCache] | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        cache: Sequence[LayerCache] | None = None,
+        token_keys: Tensor | None = None,
     ) -> Stream:
+        """Dropout acts only with `token_keys`."""
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
-        x, rotary = self.embed(tokens, positions)
+        keys: list[Keys | None] = [None] * (1 + len(self.blocks))
+        if token_keys is not None:
+            keys = [Keys(token_keys, channels) for channels in channel_keys(self.config, tokens.device)]
+        x, rotary = self.embed(tokens, positions, keys[0])
         for index, block in enumerate(self.blocks):
-            x = block(x, positions, rotary, None if cache is None else cache[index], self.ops)
+            x = block(x, positions, rotary, None if cache is None else cache[index], self.ops, keys[1 + index])
         return x
 
     def _tied_head(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.embedding.weight)
+        return nn.functional.linear(x, self.embedding.weight, self.tied_bias)
 
     def logits(self, hidden: Stream) -> Tensor:
         return self.ops.logits(hidden, self.final_norm, self.head or self._tied_head)

@@ -37,6 +37,8 @@ def parameters_of(config: AnyConfig) -> Mapping[str, Parameter]:
 def _our_parameters(config: ModelConfig) -> Mapping[str, Parameter]:
     model = _skeleton(config)
     roles = roles_in(model, model.head)
+    if config.positions == "fixed":
+        roles["position_embedding.weight"] = "fixed"
     return {name: Parameter(parameter.shape, roles[name]) for name, parameter in model.named_parameters()}
 
 
@@ -65,6 +67,8 @@ def initial_weights(config: AnyConfig, seed: int) -> dict[str, Tensor]:
     for name, (shape, role, _) in parameters_of(config).items():
         if role in ("bias", "norm"):
             weights[name] = torch.zeros(shape) if role == "bias" else torch.ones(shape)
+        elif role == "fixed":
+            weights[name] = _sinusoids(*shape)
         else:
             adds_to_residual = name.endswith((".out.weight", ".down.weight"))
             deviation = 0.02 / (2 * config.layers) ** 0.5 if adds_to_residual else 0.02
@@ -73,6 +77,11 @@ def initial_weights(config: AnyConfig, seed: int) -> dict[str, Tensor]:
             else:
                 weights[name] = torch.empty(shape).normal_(0, deviation, generator=generator)
     return weights
+
+
+def _sinusoids(context: int, width: int) -> Tensor:
+    angles = torch.arange(context)[:, None] * 10_000 ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :width].float().contiguous()
 
 
 def check_weights(config: AnyConfig, weights: Weights) -> None:

@@ -1,5 +1,7 @@
 """The pretrain stage: next-token training on prepared shards."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tenfold.backends.interface import Shape
@@ -85,6 +87,9 @@ def pretraining_job(
     """A job for `training.loop.train`, from seeded weights or from a checkpoint's."""
     base = start if isinstance(start, Checkpoint) else None
     model = start.model if isinstance(start, Checkpoint) else fit_vocabulary(start, tokens)
+    if base and base.imported and (held := run.latest()) and held.lineage.base == base.fingerprint:
+        # It goes on as it was imported then, when a model with some biases got all of them.
+        model = replace(held.model, context=model.context) if type(held.model) is type(model) else model
     if base:
         require(
             base.tokenizer().fingerprint == tokens.tokenizer.fingerprint,

@@ -31,7 +31,45 @@ LLAMA_STYLE = replace(
     norm_eps=1e-3,
 )
 OTHER_STYLE = replace(LLAMA_STYLE, name="other", mlp="relu2", qk_norm=True, tied_embeddings=True, kv_heads=1)
-STYLES = [pytest.param(config, id=config.name) for config in (GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE)]
+# Between them, the next two have every switch that home-written models need.
+VASWANI_STYLE = replace(
+    GPT2_STYLE,
+    name="vaswani-style",
+    post_norm=True,
+    final_norm=False,
+    mlp="relu",
+    positions="fixed",
+    embedding_scale=32**0.5,
+    padding_token=3,
+    tied_embeddings=True,
+    head_bias=True,
+    qkv_bias=False,
+    dropout=0.1,
+    mlp_dropout=0.2,
+)
+HOME_STYLE = replace(
+    LLAMA_STYLE,
+    name="home-style",
+    mlp="gelu_exact",
+    head_size=16,
+    attention_scale=0.4,
+    head_bias=True,
+    attention_out_bias=True,
+    mlp_bias=True,
+    norm="layernorm",
+    norm_bias=True,
+    rotary_factor=4.0,
+    rotary_context=32,
+    rotary_low=0.5,
+    rotary_high=3.0,
+    embedding_dropout=0.3,
+    attention_dropout=0.2,
+    attention_out_dropout=0.1,
+    mlp_out_dropout=0.4,
+)
+SILU_STYLE = replace(GPT2_STYLE, name="silu", mlp="silu", layers=1)
+_STYLES = GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, VASWANI_STYLE, HOME_STYLE, SILU_STYLE
+STYLES = [pytest.param(config, id=config.name) for config in _STYLES]
 
 needs_max = pytest.mark.skipif(importlib.util.find_spec("max") is None, reason="MAX has no wheels for this system")
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")

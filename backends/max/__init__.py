@@ -26,7 +26,7 @@ from tenfold.backends.max.targets import (
 )
 from tenfold.backends.opaque import opaque_activation_bytes
 from tenfold.backends.opaque.running import RecomputingDecoder
-from tenfold.backends.registry import FIRST_SWITCHES, BackendInfo
+from tenfold.backends.registry import HOME_SWITCHES, BackendInfo
 from tenfold.backends.registry import Obstacles as Obstacles
 from tenfold.errors import UnavailableError as UnavailableError
 from tenfold.errors import UnsupportedError, require, require_choice
@@ -75,7 +75,11 @@ class MaxBackend:
         fits = runs_mojo_attention(self.target, self.precision, head_dim=1)
         self.mojo_attention = options.attention == "mojo" or (options.attention == "auto" and fits)
 
-    def _fuses_attention(self, config: ModelConfig) -> bool:
+    def _fuses_attention(self, config: ModelConfig, work: Work = "decode") -> bool:
+        if work != "decode" and config.dropout_at("attention"):
+            if self.options.attention == "mojo":
+                raise UnsupportedError("The Mojo attention does not drop attention's weights. Unset backend.attention.")
+            return False
         if self.options.attention == "mojo":
             require_mojo_attention(self.target, self.precision, config.head_dim)
         return self.mojo_attention and runs_mojo_attention(self.target, self.precision, config.head_dim)
@@ -116,7 +120,8 @@ class MaxBackend:
     @lowering
     def precompile(self, config: ModelConfig, work: Work) -> Path:
         self._check_build()
-        build = Build(config, work, self.precision, self.target, self._fuses_attention(config), self.mojo_matmul)
+        config = config.without_dropout() if work == "decode" else config
+        build = Build(config, work, self.precision, self.target, self._fuses_attention(config, work), self.mojo_matmul)
         return self._compiled(replace(build, vendor_matmul=self.matmul == "vendor"))
 
     def precompile_muon(self) -> Path:
@@ -150,14 +155,14 @@ class MaxBackend:
     def _provider(self, config: Any, work: Work) -> str:
         place = self.target if self.for_gpu else "the CPU"
         place += ", captured" * (work == "decode" and self._captures(config))
-        attention = "Mojo" if self._fuses_attention(config) else "unfused"
+        attention = "Mojo" if self._fuses_attention(config, work) else "unfused"
         matmul = {"graph": "MAX's", "mojo": "Mojo", "vendor": "the vendor's" if work != "decode" else "Mojo"}
         return f"MAX graphs on {place}, {attention} attention, {matmul[self.matmul]} matmul"
 
     @lowering
     def activation_bytes(self, config: ModelConfig, checkpointing: bool) -> int:
         size = DTYPES[self.precision].itemsize
-        scores = 0 if self._fuses_attention(config) else config.heads * config.context
+        scores = 0 if self._fuses_attention(config, "train") else config.heads * config.context
         block = 12 * config.width + size * (2 * config.width + config.qkv_width + config.up_width + config.hidden_width)
         block += size * scores
         kept = config.layers * 4 * config.width + block if checkpointing else config.layers * block
@@ -198,7 +203,7 @@ class MaxBackend:
 class MaxOpaqueBackend(MaxBackend):
     """One build, of the model traced whole, both trains and decodes, with dropout or without."""
 
-    def _fuses_attention(self, config: object) -> bool:
+    def _fuses_attention(self, config: object, work: Work = "decode") -> bool:
         if self.options.attention == "mojo":
             raise UnsupportedError("The Mojo attention is for our model. For your own, unset backend.attention.")
         return False
@@ -240,7 +245,7 @@ BACKEND = BackendInfo(
     "max",
     rank=4,
     precisions=("fp32", "tf32", "bf16"),
-    switches=FIRST_SWITCHES,
+    switches=HOME_SWITCHES,
     compiles=True,
     for_opaque=lambda backend, fuse: MaxOpaqueBackend(backend.options, backend.device, backend.precision),
     obstacles=("Operations with no rule", missing_rules_in),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tenfold.backends.hardware.device import Device
 from tenfold.backends.hardware.precision import choose_precision
 from tenfold.backends.interface import Backend, Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
-from tenfold.backends.registry import FIRST_SWITCHES, BackendInfo, Obstacles
+from tenfold.backends.registry import HOME_SWITCHES, BackendInfo, Obstacles
 from tenfold.errors import UnavailableError, UnsupportedError, require, require_choice
 from tenfold.model.config import ModelConfig as ModelConfig
 from tenfold.model.own.config import AnyConfig
@@ -50,7 +50,7 @@ BACKEND = BackendInfo(
     rank=5,
     works=("evaluate", "decode"),
     precisions=("fp32", "fp16"),
-    switches=FIRST_SWITCHES,
+    switches=HOME_SWITCHES,
     for_opaque=lambda backend, fuse: backend,  # its exporter traces any model
     obstacles=("Nodes that MIGraphX rejects", _rejected_nodes),
 )

@@ -113,9 +113,7 @@ def store_weights_as(model: Transformer, weight_format: str) -> None:
     """Swap the model's linear layers and its token embedding. It can then only be exported."""
     model.requires_grad_(False)
     embedding, tied = model.embedding.weight, model.head is None
-    if tied:
-        model.head = nn.Linear(model.config.width, model.config.vocab_size, bias=False, device="meta")
-        model.head.weight = embedding  # type: ignore[assignment]
+    model.untie()
     layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     spreads = _input_spreads(model, layers) if weight_format == "int8" else {}
 

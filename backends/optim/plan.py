@@ -38,7 +38,7 @@ class UpdatePlan:
         def slot(parameter: Parameter) -> Slot:
             # The embeddings and the head are tables, whose rows are used apart, so they stay with AdamW.
             takes_muon = config.matrices == "muon" and parameter.role == "matrix"
-            decay = 0.0 if parameter.role in ("bias", "norm") else config.weight_decay
+            decay = 0.0 if parameter.role in ("bias", "norm", "fixed") else config.weight_decay
             rule = "frozen" if not parameter.is_trained else "muon" if takes_muon else "adamw"
             return Slot(parameter.shape, parameter.role, rule, decay)  # type: ignore[arg-type]
 

@@ -12,6 +12,7 @@ from tenfold.backends.hardware.capture import Program
 from tenfold.backends.hardware.ranks import Ranks
 from tenfold.backends.interface import Batch, Shape, StepResult, TrainerSpec, TrainState, count_targets
 from tenfold.backends.optim.loss_scale import LossScale
+from tenfold.model.dropout import token_keys
 from tenfold.model.operations import IGNORE
 
 
@@ -30,7 +31,13 @@ class StepLoop(ABC):
     draws = False  # from torch's generator, which each step then seeds
 
     def __init__(
-        self, state: TrainState, spec: TrainerSpec, place: torch.device, precision: str, ranks: Ranks | None = None
+        self,
+        state: TrainState,
+        spec: TrainerSpec,
+        place: torch.device,
+        precision: str,
+        ranks: Ranks | None = None,
+        with_keys: bool = False,
     ) -> None:
         self.spec, self.precision, self.ranks = spec, precision, ranks or Ranks()
         self._count_from(state)
@@ -39,6 +46,8 @@ class StepLoop(ABC):
         shapes = sorted(set(spec.shapes), key=math.prod, reverse=True)
         # (2, rows, length): inputs and targets, which travel to the device together.
         self.buffers = {shape: torch.zeros(2, *shape, dtype=torch.long, device=place) for shape in shapes}
+        # Of our model's dropout, where it has any.
+        self.keys = {shape: torch.ones(shape, dtype=torch.int32, device=place) for shape in shapes if with_keys}
         self.largest = shapes[0]
         self.number, self.is_last = 0, True  # of the micro-batch at hand, for programs that are not captured
         # `_start` comes first: its graph allocates the gradients that the others then use.
@@ -85,6 +94,11 @@ class StepLoop(ABC):
 
     def _send_batch(self, batch: Batch) -> None:
         self._send(torch.stack(batch), self.buffers[batch.shape])
+        if self.keys:
+            self._send(self._token_keys(batch), self.keys[batch.shape])
+
+    def _token_keys(self, batch: Batch) -> Tensor:
+        return token_keys(batch.inputs, self.spec.seed, self.updates)
 
     def _clear_loss(self) -> None:
         self.loss_sum.zero_()

@@ -31,8 +31,10 @@ class Whole(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
-        return self.model(inputs) if targets is None else self.model.summed_loss(self.model.hidden(inputs), targets)
+    def forward(self, inputs: Tensor, targets: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
+        if targets is None:
+            return self.model(inputs)
+        return self.model.summed_loss(self.model.hidden(inputs, token_keys=keys), targets)
 
 
 class ParallelTrainer(StepLoop):
@@ -43,7 +45,9 @@ class ParallelTrainer(StepLoop):
     draws = True
 
     def __init__(self, model: Any, state: TrainState, setting: Setting) -> None:
-        super().__init__(state, setting.spec, setting.device.torch, setting.precision, setting.ranks)
+        super().__init__(
+            state, setting.spec, setting.device.torch, setting.precision, setting.ranks, model.config.sizes.has_dropout
+        )
         self.model, self.device, self.plan = model, setting.device, plan_updates(model.config, setting.spec.optimizer)
 
     def _claim_memory(self) -> None:
@@ -55,7 +59,7 @@ class ParallelTrainer(StepLoop):
         """Around each micro-batch but the step's last."""
         return nullcontext()
 
-    def _forward(self, *tensors: Tensor) -> Tensor:
+    def _forward(self, *tensors: Tensor | None) -> Tensor:
         with self.device.autocast(self.precision):
             return self.engine(*tensors)
 
@@ -72,7 +76,7 @@ class ParallelTrainer(StepLoop):
 
     def _accumulate(self, shape: Shape) -> None:
         with torch.enable_grad(), nullcontext() if self.is_last else self._before_last():
-            loss = self._forward(*self.buffers[shape])
+            loss = self._forward(*self.buffers[shape], self.keys.get(shape))
             loss.backward(self.loss_weight)
         self.loss_sum.add_(loss.detach())
 

@@ -1,10 +1,12 @@
 """Which of PyTorch's attention kernels trains this model on this device: probed, timed and then pinned."""
 
 import functools
+import importlib.util
 import math
 import time
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,12 +35,19 @@ def _mojo(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> 
     return mojo_attention(query, key, value, visible)
 
 
+def _triton(*given: Any) -> Tensor:
+    from tenfold.backends.triton.kernels.attention_op import traceable_attention
+
+    return traceable_attention(*given)
+
+
 KERNELS: dict[str, Attend] = {
     "flash": _pinned(SDPBackend.FLASH_ATTENTION),
     "cudnn": _pinned(SDPBackend.CUDNN_ATTENTION),
     "efficient": _pinned(SDPBackend.EFFICIENT_ATTENTION),
     "unfused": unfused_attention,
     "mojo": _mojo,
+    "triton": _triton,
     "written_out": unfused_attention,  # another name for it
 }
 
@@ -59,6 +68,8 @@ def choose_attention(asked: str, config: ModelConfig, device: Device, precision:
     """The kernel asked for, or under `auto` the fastest fused one that runs; `unfused` where none does."""
     if KERNELS.get(asked) is unfused_attention:
         return "unfused"
+    if config.dropout_at("attention") or asked == "triton":
+        return _with_our_masks(asked, config, device)
     if asked == "mojo":
         from tenfold.backends.max.installation import require_installed
         from tenfold.backends.max.targets import require_mojo_attention, target_of
@@ -76,6 +87,22 @@ def choose_attention(asked: str, config: ModelConfig, device: Device, precision:
             "Use backend.attention=auto."
         )
     return asked
+
+
+def _with_our_masks(asked: str, config: ModelConfig, device: Device) -> str:
+    """PyTorch's fused kernels draw masks of their own, which the gate could not check."""
+    if asked not in ("auto", "triton"):
+        raise UnsupportedError(
+            f"The {asked} attention does not take the model's dropout of attention's weights. Unset backend.attention."
+        )
+    if device.is_gpu and importlib.util.find_spec("triton"):
+        from tenfold.backends.triton.kernels.attention_op import MAX_HEAD_DIM
+
+        if config.head_dim <= MAX_HEAD_DIM:
+            return "triton"
+    if asked == "triton":
+        raise UnsupportedError("The Triton attention needs a GPU, and heads of at most 128. Unset backend.attention.")
+    return "unfused"
 
 
 def fastest_attention(

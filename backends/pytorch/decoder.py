@@ -15,9 +15,7 @@ from tenfold.model.transformer import Transformer
 
 def store_matrices_as(model: Transformer, dtype: torch.dtype) -> None:
     """Cast once, not at every token. Norms and the residual stream stay in fp32, as they were in training."""
-    if model.head is None:
-        model.head = nn.Linear(model.config.width, model.config.vocab_size, bias=False, device="meta")
-        model.head.weight = nn.Parameter(model.embedding.weight.detach())
+    model.untie()
     for module in model.modules():
         if isinstance(module, nn.Linear):
             module.to(dtype)

@@ -46,7 +46,7 @@ class TorchTrainer(StepLoop):
         style: StepStyle,
         optimizer: Optimizer | None = None,
     ) -> None:
-        super().__init__(state, spec, device.torch, precision)
+        super().__init__(state, spec, device.torch, precision, with_keys=model.config.sizes.has_dropout)
         self.model, self.device, self.style = model, device, style
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         plan = plan_updates(model.config, spec.optimizer)
@@ -94,10 +94,10 @@ class TorchTrainer(StepLoop):
     def _forget_rehearsal(self) -> None:
         """For a trainer that learns from the values that it sees."""
 
-    def _loss(self, shape: Shape) -> Tensor:
+    def _loss(self, shape: Shape, keys: Tensor | None = None) -> Tensor:
         inputs, targets = self.buffers[shape]
         with self.device.autocast(self.precision):
-            loss = self.model.summed_loss(self.model.hidden(inputs), targets)
+            loss = self.model.summed_loss(self.model.hidden(inputs, token_keys=keys), targets)
         self.loss_sum.add_(loss.detach())
         return loss
 
@@ -108,11 +108,11 @@ class TorchTrainer(StepLoop):
 
     def _accumulate(self, shape: Shape) -> None:
         with torch.enable_grad():
-            self._loss(shape).backward(self.loss_weight)
+            self._loss(shape, self.keys.get(shape)).backward(self.loss_weight)
 
     def _score(self, shape: Shape) -> None:
-        # With gradients on, evaluation reuses training's compiled code instead of compiling its own.
-        with torch.set_grad_enabled(self.style.compiled):
+        # With gradients on, evaluation reuses training's compiled code instead of compiling its own, dropout aside.
+        with torch.set_grad_enabled(self.style.compiled and not self.keys):
             self._loss(shape)
 
     def _update(self) -> None:
@@ -132,5 +132,5 @@ class TorchTrainer(StepLoop):
         return self.parameters, self.optimizer.moments
 
     def logits(self, inputs: Tensor) -> Tensor:
-        with torch.set_grad_enabled(self.style.compiled), self.device.autocast(self.precision):
+        with torch.set_grad_enabled(self.style.compiled and not self.keys), self.device.autocast(self.precision):
             return self.model(inputs.to(self.device.torch)).detach().cpu().float()

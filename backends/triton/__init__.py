@@ -23,7 +23,7 @@ from tenfold.backends.pytorch.attention import (
 )
 from tenfold.backends.pytorch.evaluator import TorchEvaluator
 from tenfold.backends.pytorch.trainer import StepStyle
-from tenfold.backends.registry import FIRST_SWITCHES, BackendInfo
+from tenfold.backends.registry import HOME_SWITCHES, BackendInfo
 from tenfold.backends.registry import Obstacles as Obstacles
 from tenfold.errors import UnavailableError, UnsupportedError, require_choice
 from tenfold.model.config import ModelConfig
@@ -46,7 +46,7 @@ BACKEND = BackendInfo(
     "triton",
     rank=3,
     precisions=("fp32", "tf32", "bf16", "fp16", "fp8"),
-    switches=FIRST_SWITCHES,
+    switches=HOME_SWITCHES,
     compiles=True,
     is_pytorch=True,
     fuses_opaque_attention=True,
@@ -108,7 +108,7 @@ class TritonBackend:
 
         if max(config.width, config.hidden_width * (work == "decode")) > MAX_WIDTH:
             raise UnsupportedError(f"The Triton kernels take rows of at most {MAX_WIDTH:,}. Use backend=compile.")
-        sizes = (config.width, config.qkv_width, config.hidden_width)
+        sizes = (config.width, config.qkv_width, config.attention_width, config.hidden_width)
         if self.precision == "fp8" and work == "train" and any(size % 16 for size in sizes):
             raise UnsupportedError("FP8 matmuls need layers whose sizes are multiples of 16. Use precision=bf16.")
 
@@ -138,7 +138,7 @@ class TritonBackend:
             )
         if name in PYTORCH_FUSED or not fits:
             name = choose_attention(name, config, self.device, self.base)
-        elif name == "auto" and self._choices:
+        elif name == "auto" and self._choices and not config.dropout_at("attention"):
             packs = config.reads_projection  # then ours writes the gradient in place, where theirs is copied
             rivals = {name: _with_copied_gradients(KERNELS[name]) if packs else KERNELS[name] for name in PYTORCH_FUSED}
             rivals["triton"] = flash_attention
@@ -164,7 +164,7 @@ class TritonBackend:
         block = 8 * config.width + size * (3 * config.width + config.qkv_width + config.up_width + config.hidden_width)
         if self.precision == "fp8":  # three of the matmuls keep only their inputs' copies
             block -= (size - 1) * (2 * config.width + config.hidden_width)
-        block += size * config.qkv_width * (config.qk_norm or config.positions == "rotary")
+        block += size * config.qkv_width * (not config.reads_projection) + 8 * config.width * config.post_norm
         kept = config.layers * (8 + size) * config.width + block if checkpointing else config.layers * block
         # The weights' casts are no activation, but they are spread here over a step of 16 sequences.
         casts = (size % 4 + 2 * (self.precision == "fp8")) * parameter_count(config) // (16 * config.context)
@@ -197,15 +197,13 @@ class TritonBackend:
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
         self._check_model(config, "evaluate")
         from tenfold.backends.triton.decoder import round_to_int8
-        from tenfold.backends.triton.lowering import head_name, lower, padded_vocabulary
+        from tenfold.backends.triton.lowering import lower, pad_head
 
         model = build_model(config, weights, self.device.torch).requires_grad_(False)
         if self.quantized:
             round_to_int8(model)
         casts = {name: parameter.to(DTYPES[self.base]) for name, parameter in model.named_parameters()}
-        head, padding = head_name(config), padded_vocabulary(config) - config.vocab_size
-        casts[head] = torch.nn.functional.pad(casts[head], (0, 0, 0, padding))
-        lower(model, casts, None, self._matmuls, self._attention(config)[1])
+        lower(model, pad_head(config, casts), None, self._matmuls, self._attention(config)[1])
         return TorchEvaluator(model, self.device, self.base)
 
     @lowering

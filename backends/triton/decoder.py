@@ -38,23 +38,25 @@ def round_to_int8(model: Transformer) -> dict[str, tuple[Tensor, Tensor]]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _OneTokenOperations(Operations):
-    """Each is a single launch."""
+    """Each is a single launch. Decoding has no dropout."""
 
     matrices: Mapping[object, Matrix]  # by the model's layer
     layout: Layout
 
     def norm_linear(
-        self, stream: Tensor, norm: Layer, layer: Layer, activation: Layer | None = None
+        self, stream: Tensor, norm: Layer | None, layer: Layer, activation: Layer | None = None, dropout: object = None
     ) -> tuple[Tensor, Tensor]:
         kind = activation.__name__ if activation else ""
         return stream, matvec(stream.contiguous(), self.matrices[layer], norm_of(norm), kind, layout=self.layout)
 
-    def add_linear(self, stream: Tensor, x: Tensor, layer: Layer) -> Tensor:
+    def add_linear(self, stream: Tensor, x: Tensor, layer: Layer, dropout: object = None) -> Tensor:
         return matvec(x, self.matrices[layer], residual=stream, layout=self.layout)
 
-    def mix(self, qkv: Tensor, attention: Any, positions: Tensor, rotary: Any, cache: Any) -> Tensor:
+    def mix(
+        self, qkv: Tensor, attention: Any, positions: Tensor, rotary: Any, cache: Any, dropout: object = None
+    ) -> Tensor:
         query, key = shapings(attention, rotary)
-        return attend(qkv, query, key, positions, cache)
+        return attend(qkv, query, key, positions, cache, attention.query_scale)
 
 
 def _lower(int8: dict[str, tuple[Tensor, Tensor]], layout: Layout, model: Transformer) -> Transformer:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tenfold.backends.triton.kernels.attention import flash_attention
@@ -19,6 +20,7 @@ from tenfold.backends.triton.operations import (
     summed_and_normed,
 )
 from tenfold.model.config import ModelConfig, round_up
+from tenfold.model.dropout import Dropout
 from tenfold.model.operations import Attend, Layer, Operations, Stream
 from tenfold.model.transformer import Transformer
 
@@ -27,6 +29,19 @@ MakeSide = Callable[[Tensor, bool, bool], Fp8Side]  # for a weight: is its input
 
 def head_name(config: ModelConfig) -> str:
     return "embedding.weight" if config.tied_embeddings else "head.weight"
+
+
+def _head_bias_name(config: ModelConfig) -> str:
+    return "tied_bias" if config.tied_embeddings else "head.bias"
+
+
+def pad_head(config: ModelConfig, casts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For a model that does not train. A trainer's flat buffers are padded already."""
+    names = [name for name in (head_name(config), _head_bias_name(config)) if name in casts]
+    rows = padded_vocabulary(config) - config.vocab_size
+    return dict(casts) | {
+        name: torch.cat([casts[name], casts[name].new_zeros(rows, *casts[name].shape[1:])]) for name in names
+    }
 
 
 def padded_vocabulary(config: ModelConfig) -> int:
@@ -44,32 +59,44 @@ class TritonOperations(Operations):
     head: Linear
 
     def norm_linear(
-        self, stream: Stream, norm: Layer, layer: Layer, activation: Layer | None = None
+        self,
+        stream: Stream,
+        norm: Layer | None,
+        layer: Layer,
+        activation: Layer | None = None,
+        dropout: Dropout | None = None,
     ) -> tuple[Stream, Tensor]:
         ours = self.layers[layer]
         stream, normed = summed_and_normed(stream, norm_of(norm), ours)
         if activation is None:
             return stream, ours(normed)
-        return stream, Activation.apply(ours(normed), ours, activation.__name__, self.readers[layer].input_copy())
+        fp8_copy = self.readers[layer].input_copy()
+        return stream, Activation.apply(ours(normed), ours, activation.__name__, fp8_copy, dropout)
 
-    def add_linear(self, stream: Stream, x: Tensor, layer: Layer) -> Stream:
-        return Unsummed(stream, self.layers[layer](x), self.layers[layer])
+    def add_linear(self, stream: Stream, x: Tensor, layer: Layer, dropout: Dropout | None = None) -> Stream:
+        return Unsummed(stream, self.layers[layer](x), self.layers[layer], dropout)
 
-    def mix(self, qkv: Tensor, attention: Any, positions: Tensor, rotary: Any, cache: Any) -> Tensor:
+    def norm_stream(self, stream: Stream, norm: Layer) -> Stream:
+        return summed_and_normed(stream, norm_of(norm), None)[1]
+
+    def mix(
+        self, qkv: Tensor, attention: Any, positions: Tensor, rotary: Any, cache: Any, dropout: Dropout | None = None
+    ) -> Tensor:
         assert cache is None, "decoding has its own operations"
         fp8_copy = self.layers[attention.qkv].gradient_copy()
         if self.attend is flash_attention and self.config.reads_projection:
-            return PackedAttention.apply(qkv, attention, fp8_copy).flatten(2)
+            return PackedAttention.apply(qkv, attention, fp8_copy, dropout).flatten(2)
         query, key, value = (part.transpose(1, 2) for part in Heads.apply(qkv, attention, rotary, fp8_copy))
-        return self.attend(query, key, value, None).transpose(1, 2).flatten(2)
+        query = query if attention.query_scale == 1 else query * attention.query_scale
+        return self.attend(query, key, value, None, *[dropout] * bool(dropout)).transpose(1, 2).flatten(2)
 
-    def logits(self, stream: Stream, norm: Layer, head: Layer) -> Tensor:
+    def logits(self, stream: Stream, norm: Layer | None, head: Layer) -> Tensor:
         return self.head(summed_and_normed(stream, norm_of(norm), self.head)[1])[..., : self.config.vocab_size]
 
-    def summed_loss(self, stream: Stream, norm: Layer, head: Layer, targets: Tensor) -> Tensor:
+    def summed_loss(self, stream: Stream, norm: Layer | None, head: Layer, targets: Tensor) -> Tensor:
         return self.loss_and_gradients(stream, norm, targets, None)
 
-    def loss_and_gradients(self, stream: Stream, norm: Layer, targets: Tensor, weight: Tensor | None) -> Tensor:
+    def loss_and_gradients(self, stream: Stream, norm: Layer | None, targets: Tensor, weight: Tensor | None) -> Tensor:
         """Given the loss's `weight` in the step, this runs the whole backward pass too, so that no logits are kept."""
         normed = summed_and_normed(stream, norm_of(norm), self.head)[1]
         return head_loss(self.head, self.config.vocab_size, normed, targets, weight)
@@ -100,5 +127,7 @@ def lower(
             layers[block.attention.qkv].cast_bias = casts[names[bias]]
     readers = {block.mlp.up: layers[block.mlp.down] for block in model.blocks}
     head = Linear(multiply, casts[head_name(config)], head_sums)
+    if config.head_bias:
+        head.bias, head.cast_bias = model.get_parameter(_head_bias_name(config)), casts[_head_bias_name(config)]
     model.ops = TritonOperations(attend, config=config, layers=layers, readers=readers, head=head)
     return model

@@ -13,6 +13,7 @@ from tenfold.backends.triton.kernels.heads import Shaping, shape_heads, shape_he
 from tenfold.backends.triton.kernels.loss import cross_entropy
 from tenfold.backends.triton.kernels.norm import Norm, add_norm, add_norm_backward
 from tenfold.backends.triton.linear import Linear
+from tenfold.model.dropout import Dropout
 from tenfold.model.transformer import Attention, Rotary
 
 _HEAD_TOKENS = 4096  # logits exist for this many at a time
@@ -23,6 +24,8 @@ def _sums(parameter: Tensor | None) -> Tensor | None:
 
 
 def norm_of(module: Any) -> Norm:
+    if module is None:
+        return Norm(None, None, 0.0, False)
     return Norm(module.weight, getattr(module, "bias", None), module.eps, isinstance(module, nn.LayerNorm))
 
 
@@ -39,12 +42,15 @@ class Unsummed:
     x: Tensor
     branch: Tensor
     layer: Linear
+    dropout: Dropout | None = None  # of the output with its bias
 
 
-def summed_and_normed(stream: Tensor | Unsummed, norm: Norm, reader: Linear) -> tuple[Tensor, Tensor]:
+def summed_and_normed(stream: Tensor | Unsummed, norm: Norm, reader: Linear | None) -> tuple[Tensor, Tensor]:
+    """The norm is in its `reader`'s precision, or else in the stream's."""
+    twin = reader.input_copy() if reader else None
     if isinstance(stream, Tensor):
-        return stream, _AddNorm.apply(stream, None, None, norm, reader, reader.input_copy())[1]
-    return _AddNorm.apply(stream.x, stream.branch, stream.layer, norm, reader, reader.input_copy())
+        return stream, _AddNorm.apply(stream, None, None, norm, reader, twin, None)[1]
+    return _AddNorm.apply(stream.x, stream.branch, stream.layer, norm, reader, twin, stream.dropout)
 
 
 class _AddNorm(torch.autograd.Function):
@@ -55,34 +61,39 @@ class _AddNorm(torch.autograd.Function):
         branch: Tensor | None,
         layer: Linear | None,
         norm: Norm,
-        reader: Linear,
+        reader: Linear | None,
         twin: Fp8Copy | None,
+        dropout: Dropout | None,
     ) -> tuple[Tensor, Tensor]:
-        total, normed = add_norm(x, branch, layer.bias if layer else None, norm, reader.weight.dtype, twin)
+        dtype = reader.weight.dtype if reader else x.dtype
+        total, normed = add_norm(x, branch, layer.bias if layer else None, norm, dtype, twin, dropout)
         ctx.save_for_backward(total)
         ctx.set_materialize_grads(False)
-        ctx.layer, ctx.norm = layer, norm
+        ctx.layer, ctx.norm, ctx.dropout = layer, norm, dropout
         return total, normed
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         (total,), layer, norm = ctx.saved_tensors, ctx.layer, ctx.norm
         sums = tuple(map(_sums, (norm.gain, norm.bias, layer and layer.bias)))
-        twin = layer and layer.gradient_copy()
-        return *add_norm_backward(d_normed, d_total, total, norm, sums, layer is not None, twin), None, None, None, None
+        of_branch = (True, layer.gradient_copy(), ctx.dropout, layer.weight.dtype) if layer else (False,)
+        return *add_norm_backward(d_normed, d_total, total, norm, sums, *of_branch), *[None] * 5
 
 
 class Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Linear, kind: str, twin: Fp8Copy | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, up: Linear, kind: str, twin: Fp8Copy | None, dropout: Dropout | None = None
+    ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.up, ctx.kind = up, kind
-        return activate(x, up.bias, kind, twin)
+        ctx.up, ctx.kind, ctx.dropout = up, kind, dropout
+        return activate(x, up.bias, kind, twin, dropout)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (x,), up = ctx.saved_tensors, ctx.up
-        return activate_backward(d_out, x, up.bias, ctx.kind, _sums(up.bias), up.gradient_copy()), None, None, None
+        d_x = activate_backward(d_out, x, up.bias, ctx.kind, _sums(up.bias), up.gradient_copy(), ctx.dropout)
+        return d_x, *[None] * 4
 
 
 class Heads(torch.autograd.Function):
@@ -113,18 +124,21 @@ class PackedAttention(torch.autograd.Function):
     """Our attention on the projection itself. Its backward kernels write the packed gradient, and sum the bias's."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, attention: Attention, twin: Fp8Copy | None) -> Tensor:
-        out, log_sums = attend(*_parts(qkv, attention))
+    def forward(
+        ctx: Any, qkv: Tensor, attention: Attention, twin: Fp8Copy | None, dropout: Dropout | None = None
+    ) -> Tensor:
+        out, log_sums = attend(*_parts(qkv, attention), dropout=dropout)  # type: ignore[misc]
         ctx.save_for_backward(qkv, out, log_sums)
-        ctx.attention, ctx.twin = attention, twin
+        ctx.attention, ctx.twin, ctx.dropout = attention, twin, dropout
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None, None]:
         (qkv, *results), attention = ctx.saved_tensors, ctx.attention
         packed = torch.empty_like(qkv)
-        attend_backward(d_out, (*_parts(qkv, attention), *results), _destinations(packed, attention, ctx.twin))
-        return packed, None, None
+        to = _destinations(packed, attention, ctx.twin)
+        attend_backward(d_out, (*_parts(qkv, attention), *results), to, ctx.dropout)
+        return packed, None, None, None
 
 
 def _destinations(packed: Tensor, attention: Attention, twin: Fp8Copy | None) -> list[Destination]:
@@ -146,11 +160,13 @@ def head_loss(head: Linear, vocab: int, normed: Tensor, targets: Tensor, weight:
     with torch.no_grad():
         chunks = zip(normed.flatten(0, 1).split(_HEAD_TOKENS), targets.flatten().split(_HEAD_TOKENS), strict=True)
         for x, wanted in chunks:
-            logits = head.multiply(x, head.weight.T)
+            logits = head.multiply(x, head.weight.T, head.cast_bias)
             losses.append(cross_entropy(logits, wanted, vocab, weight))
             if weight is not None:
                 gradients.append(head.multiply(logits, head.weight))
                 head.multiply(logits.T, x, add_to=head.sums)
+                if (bias_sums := _sums(head.bias)) is not None:
+                    bias_sums += logits.sum(dim=0, dtype=torch.float32)[:vocab]
             del logits
     if weight is not None:
         normed.backward(torch.cat(gradients).view(normed.shape))

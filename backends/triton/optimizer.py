@@ -29,7 +29,8 @@ class FlatAdamW:
         self.updates = torch.tensor(float(state.updates), dtype=torch.float64, device=device)
         self.betas = torch.tensor([config.beta1, config.beta2], dtype=torch.float64, device=device)
         plan, sizes = plan_updates(model, config), model.sizes
-        tables = (name for name, slot in plan.trained.items() if slot.role in ("embedding", "head"))
+        tables = [name for name, slot in plan.trained.items() if slot.role in ("embedding", "head")]
+        tables += plan.trained.keys() & {"head.bias", "tied_bias"}
         rows = {name: padded_vocabulary(sizes) for name in tables if plan.slots[name].shape[0] == sizes.vocab_size}
         buffers = FlatBuffers(plan, device, rows, cast=dtype)
         self.flat, self.stacks, self.padded = buffers.adamw, buffers.muon, buffers.padded

@@ -29,7 +29,7 @@ class TritonTrainer(TorchTrainer):
         (inputs, targets), model = self.buffers[shape], self.model
         assert isinstance(model.ops, TritonOperations)
         with torch.enable_grad():
-            hidden = model.hidden(inputs)
+            hidden = model.hidden(inputs, token_keys=self.keys.get(shape))
             self.loss_sum.add_(model.ops.loss_and_gradients(hidden, model.final_norm, targets, self.loss_weight))
 
     def _drop_gradients(self) -> None:

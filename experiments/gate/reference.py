@@ -10,6 +10,7 @@ from tenfold.backends.interface import Batch, count_targets
 from tenfold.backends.optim.plan import plan_updates
 from tenfold.backends.optim.update import MOMENTS, OptimizerConfig, adamw, clip_divisor, muon
 from tenfold.experiments.gate.trial import Trial, _decoding_batch
+from tenfold.model.dropout import token_keys
 from tenfold.model.operations import IGNORE, Operations, unfused_attention
 from tenfold.model.transformer import Transformer
 from tenfold.model.weights import build_model, parameter_count
@@ -46,11 +47,17 @@ def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return ((logits.logsumexp(dim=-1, keepdim=True) - chosen) * (targets != IGNORE)).sum()
 
 
-def _mean_loss(model: Transformer, batches: Sequence[Batch], device: Device) -> float:
-    """With gradients on, it adds the loss's to them. One sequence at a time, so that it fits a 16 GB card."""
+def _mean_loss(
+    model: Transformer, batches: Sequence[Batch], device: Device, step: tuple[int, int] | None = None
+) -> float:
+    """Given a `step`'s seed and updates, it adds the gradient too. One sequence at a time, to fit a 16 GB card."""
     count, total = count_targets(batches), 0.0
     for inputs, targets in _by_sequence(batches, device):
-        loss = _summed_loss(model(inputs)[0], targets) / count
+        if step and model.config.sizes.has_dropout:
+            logits = model.logits(model.hidden(inputs, token_keys=token_keys(inputs.cpu(), *step).to(inputs.device)))
+        else:
+            logits = model(inputs)
+        loss = _summed_loss(logits[0], targets) / count
         if loss.requires_grad:
             loss.backward()
         total += loss.item()
@@ -84,11 +91,12 @@ def _training_reference(trial: Trial, device: Device, tune: Callable[[float], Tr
     reference = {"logits": {"logits": _logits(model, trial.probe.inputs, device, place)}, "loss": {"evaluation": loss}}
     model = model.recomputing() if len(model.blocks) > 2 else model
     parameters = dict(model.named_parameters())
-    keys = plan_updates(trial.config, trial.spec.optimizer).moment_keys
+    plan = plan_updates(trial.config, trial.spec.optimizer)
+    keys = plan.moment_keys
     moments = {key: torch.zeros_like(parameters[name], device=place) for key, name in keys.items()}
     losses, norms = [], []
     for update, (batches, lr) in enumerate(trial.steps, start=1):
-        losses.append(_mean_loss(model, batches, device))
+        losses.append(_mean_loss(model, batches, device, (trial.spec.seed, update - 1)))
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         model.zero_grad()
         norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(g) for g in gradients.values()]))
@@ -97,7 +105,8 @@ def _training_reference(trial: Trial, device: Device, tune: Callable[[float], Tr
         for name, parameter in parameters.items():
             own = [moments[key] for moment in MOMENTS if (key := f"{moment}/{name}") in moments]
             gradient = gradients.pop(name).div_(clip_divisor(norm, trial.rule(update)))
-            _update(parameter.detach(), gradient, own, lr, update, trial.rule(update))
+            if plan.slots[name].role != "fixed":
+                _update(parameter.detach(), gradient, own, lr, update, trial.rule(update))
         if update == 1:
             reference["gradients"] = {name: moments[f"{MOMENTS[0]}/{name}"].clone() for name in parameters}
     for moment in MOMENTS:

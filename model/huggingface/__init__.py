@@ -18,7 +18,9 @@ __all__ = ["as_gpt2", "as_transformers", "load_gpt2", "read_config", "read_gpt2_
 
 _SWITCHES = {  # those that the export knows of. A newer one must not be lost on the way
     *("kv_heads", "mlp_width", "positions=rotary", "rotary_base", "norm=rmsnorm", "norm_eps", "qk_norm"),
-    *("mlp=swiglu", "mlp=relu2", "bias", "tied_embeddings"),
+    *("mlp=swiglu", "mlp=relu2", "bias", "tied_embeddings", "mlp=gelu_exact", "mlp=relu", "mlp=silu"),
+    *("head_size", "attention_scale", "qkv_bias", "attention_out_bias", "mlp_bias", "norm_bias", "positions=fixed"),
+    *("rotary_factor", "rotary_context", "rotary_low", "rotary_high", "padding_token"),
 }
 
 
@@ -41,14 +43,16 @@ def as_transformers(config: AnyConfig, weights: Weights) -> tuple[dict[str, Any]
     """The content of config.json and model.safetensors, for whichever of transformers' classes computes the same."""
     if isinstance(config, OpaqueConfig):
         raise UnsupportedError("transformers has no class for your own model. Use export.format=onnx.")
+    config = config.without_dropout()
     if unknown := config.switches() - _SWITCHES:
         raise UnsupportedError(f"transformers has no equivalent of model.{min(unknown)}. Use export.format=onnx.")
     if config.positions == "rotary":
-        needed = replace(config, norm="rmsnorm")
+        needed = replace(config, norm="rmsnorm", attention_scale=None)
     else:
         mlp = "gelu" if config.mlp == "swiglu" else config.mlp
         kv_heads = None if config.key_heads != config.heads else config.kv_heads
-        needed = replace(config, norm="layernorm", mlp=mlp, qk_norm=False, kv_heads=kv_heads)
+        needed = replace(config, norm="layernorm", mlp=mlp, qk_norm=False, kv_heads=kv_heads, head_size=None)
+        needed = needed if config.attention_scale == 1 else replace(needed, attention_scale=None)
     if odd := [
         f"model.{key}={str(value).lower()}" for key, value in vars(config).items() if value != vars(needed)[key]
     ]:

@@ -26,9 +26,10 @@ _OUR_NAMES = {
     "mlp.c_proj": "mlp.down",
 }
 _KEY = re.compile(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.*?)(\.\w+)?")
+_ACTIVATIONS = {"gelu": "gelu_new", "relu2": "relu2", "gelu_exact": "gelu", "relu": "relu", "silu": "silu"}
+_MLPS = {theirs: ours for ours, theirs in _ACTIVATIONS.items()} | {"gelu_pytorch_tanh": "gelu", "swish": "silu"}
 _SUPPORTED: dict[str, tuple[object, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "relu2"),
-    "scale_attn_weights": (True,),
+    "activation_function": tuple(_MLPS),
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
 }
@@ -53,7 +54,9 @@ def load_gpt2(folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:
 def as_gpt2(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config and tensors of transformers' GPT-2 class, for a model with GPT-2's blocks."""
     their_names, tensors = {ours: theirs for theirs, ours in _OUR_NAMES.items()}, {}
-    for name, shape in parameter_shapes(replace(config, bias=True)).items():
+    for name, shape in parameter_shapes(
+        replace(config, bias=True, qkv_bias=None, attention_out_bias=None, mlp_bias=None, norm_bias=None)
+    ).items():
         tensor = weights[name] if name in weights else torch.zeros(shape)  # their class always has biases
         layer, module, leaf = split_name(name)
         prefix = f"transformer.h.{layer}." if layer else "" if module == "head" else "transformer."
@@ -64,7 +67,8 @@ def as_gpt2(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dict
         "n_head": config.heads,
         "n_positions": config.context,
         "n_inner": config.hidden_width,
-        "activation_function": "relu2" if config.mlp == "relu2" else "gelu_new",
+        "activation_function": _ACTIVATIONS[config.mlp],
+        "scale_attn_weights": config.attention_scale != 1,
         "vocab_size": config.vocab_size,
         "tie_word_embeddings": config.tied_embeddings,
         "layer_norm_epsilon": config.norm_eps,
@@ -89,7 +93,8 @@ def _our_config(theirs: dict[str, Any], path: Path) -> ModelConfig:
         context=theirs["n_positions"],
         vocab_size=theirs["vocab_size"],
         mlp_width=theirs.get("n_inner"),
-        mlp="relu2" if theirs.get("activation_function") == "relu2" else "gelu",
+        mlp=_MLPS[theirs.get("activation_function", "gelu_new")],
+        attention_scale=None if theirs.get("scale_attn_weights", True) else 1.0,
         tied_embeddings=theirs.get("tie_word_embeddings", True),
         norm_eps=theirs.get("layer_norm_epsilon", 1e-5),
     )

@@ -1,6 +1,6 @@
 """Llama and its relatives in transformers, to and from our config and weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,20 @@ FAMILIES = {
         "ApertusForCausalLM", gated=False, qk_norm=True, norms=("attention_layernorm", "feedforward_layernorm")
     ),
 }
-_ACTIVATIONS = {"swiglu": "silu", "gelu": "gelu_pytorch_tanh", "relu2": "relu2"}
+_ACTIVATIONS = {
+    "swiglu": "silu",
+    "gelu": "gelu_pytorch_tanh",
+    "relu2": "relu2",
+    "gelu_exact": "gelu",
+    "relu": "relu",
+    "silu": "silu",
+}
+_ROPE_KEYS = {
+    "rotary_factor": "factor",
+    "rotary_context": "original_max_position_embeddings",
+    "rotary_low": "low_freq_factor",
+    "rotary_high": "high_freq_factor",
+}
 
 
 def _parts(config: ModelConfig, family: Family, name: str) -> dict[str, int]:
@@ -47,7 +60,11 @@ def _parts(config: ModelConfig, family: Family, name: str) -> dict[str, int]:
         "final_norm": {"model.norm": 0},
         "head": {"lm_head": 0},
         "attention_norm": {family.norms[0]: 0},
-        "attention.qkv": {"self_attn.q_proj": config.width, "self_attn.k_proj": key_rows, "self_attn.v_proj": key_rows},
+        "attention.qkv": {
+            "self_attn.q_proj": config.attention_width,
+            "self_attn.k_proj": key_rows,
+            "self_attn.v_proj": key_rows,
+        },
         "attention.query_norm": {"self_attn.q_norm": 0},
         "attention.key_norm": {"self_attn.k_norm": 0},
         "attention.out": {"self_attn.o_proj": 0},
@@ -66,15 +83,22 @@ def our_config(theirs: dict[str, Any], path: Path) -> ModelConfig:
     mlps = {name: mlp for mlp, name in _ACTIVATIONS.items() if (mlp == "swiglu") == family.gated}
     supported: dict[str, tuple[object, ...]] = {
         "hidden_act": tuple(mlps),
-        "rope_type": ("default",),
+        "rope_type": ("default", "llama3"),
         "partial_rotary_factor": (1,),
-        "head_dim": (None, width // heads),
         "use_sliding_window": (False,),
         "quantization_config": (None,),
     }
     require_supported({"rope_type": rope.get("type", "default")} | theirs | rope, supported, path)
     context = theirs["max_position_embeddings"]
     window = theirs.get("sliding_window", 4096) if kind == "mistral" else None
+    is_scaled = rope.get("rope_type", rope.get("type")) == "llama3"
+    biases = {
+        "qkv_bias": kind == "qwen2" or bool(theirs.get("attention_bias")),
+        "attention_out_bias": bool(theirs.get("attention_bias")),
+        "mlp_bias": bool(theirs.get("mlp_bias")),
+    }
+    further: dict[str, Any] = {key: True for key, has in biases.items() if has and not all(biases.values())}
+    further |= {ours: rope[key] for ours, key in _ROPE_KEYS.items() if is_scaled}
     return ModelConfig(
         name=kind,
         layers=theirs["num_hidden_layers"],
@@ -88,15 +112,17 @@ def our_config(theirs: dict[str, Any], path: Path) -> ModelConfig:
         norm="rmsnorm",
         mlp=mlps[theirs["hidden_act"]],
         qk_norm=family.qk_norm,
-        bias=kind == "qwen2" or bool(theirs.get("attention_bias") or theirs.get("mlp_bias")),
+        bias=all(biases.values()),
         tied_embeddings=theirs.get("tie_word_embeddings", False),
         norm_eps=theirs["rms_norm_eps"],
         rotary_base=float(rope.get("rope_theta", theirs.get("rope_theta", 10_000))),
+        head_size=None if theirs.get("head_dim") in (None, width / heads) else theirs["head_dim"],
+        **further,
     )
 
 
 def our_weights(config: ModelConfig, tensors: Weights, folder: Path) -> dict[str, Tensor]:
-    """Where only some of their layers have a bias, the others get zeros."""
+    """A bias that their file lacks is zero."""
     left, weights = dict(tensors), {}
     for name, shape in parameter_shapes(config).items():
         stack = []
@@ -120,16 +146,24 @@ def as_llama(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dic
     """The config and tensors of the class that fits a model with rotary positions and RMSNorm."""
     wanted = (config.mlp == "swiglu", config.qk_norm)
     kind, family = next(pair for pair in FAMILIES.items() if (pair[1].gated, pair[1].qk_norm) == wanted)
-    if config.bias and not family.takes_biases:
+    qkv_bias, out_bias, mlp_bias = map(config.has_bias, ("qkv", "attention_out", "mlp"))
+    if (qkv_bias or out_bias or mlp_bias) and not family.takes_biases:
         raise UnsupportedError(
             "transformers has no equivalent of model.bias=true with model.qk_norm=true. Use export.format=onnx."
         )
+    if kind == "llama" and qkv_bias and not (out_bias or mlp_bias or config.head_size):
+        kind, family = "qwen2", FAMILIES["qwen2"]
+    else:  # one key of theirs says it for both
+        qkv_bias = out_bias = qkv_bias or out_bias
     tensors: dict[str, Tensor] = {}
-    for name, tensor in weights.items():
+    for name, shape in parameter_shapes(replace(config, qkv_bias=qkv_bias, attention_out_bias=out_bias)).items():
+        tensor = weights[name] if name in weights else torch.zeros(shape)
         parts = _parts(config, family, name)
         pieces = tensor.split([rows or len(tensor) for rows in parts.values()])
         tensors |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
     rope = {"rope_type": "default", "rope_theta": config.rotary_base}
+    if config.rotary_factor != 1:
+        rope |= {"rope_type": "llama3"} | {key: getattr(config, ours) for ours, key in _ROPE_KEYS.items()}
     theirs = {
         "model_type": kind,
         "architectures": [family.architecture],
@@ -142,11 +176,12 @@ def as_llama(config: ModelConfig, weights: Weights) -> tuple[dict[str, Any], dic
         "intermediate_size": config.hidden_width,
         "hidden_act": _ACTIVATIONS[config.mlp],
         "vocab_size": config.vocab_size,
-        "attention_bias": config.bias,
-        "mlp_bias": config.bias,
+        "attention_bias": out_bias,
+        "mlp_bias": mlp_bias,
         "tie_word_embeddings": config.tied_embeddings,
         "rms_norm_eps": config.norm_eps,
         "rope_parameters": rope,
         "rope_theta": config.rotary_base,  # where transformers 4 looks
     }
-    return theirs | ({"rope_scaling": rope} if kind == "apertus" else {}), tensors  # whose default is scaled
+    is_said_twice = kind == "apertus" or config.rotary_factor != 1  # for transformers 4; Apertus's default is scaled
+    return theirs | ({"rope_scaling": rope} if is_said_twice else {}), tensors

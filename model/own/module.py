@@ -60,7 +60,7 @@ class OpaqueModel(nn.Module):
         logits = self.facts.calling.logits(self.inner, tokens)
         return logits if targets is None else summed_cross_entropy(logits, targets)
 
-    def hidden(self, tokens: Tensor) -> Tensor:
+    def hidden(self, tokens: Tensor, token_keys: None = None) -> Tensor:
         return tokens
 
     def summed_loss(self, tokens: Tensor, targets: Tensor) -> Tensor:

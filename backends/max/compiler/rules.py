@@ -21,6 +21,7 @@ DTYPES = {
     torch.float32: DType.float32,
     torch.bfloat16: DType.bfloat16,
     torch.float16: DType.float16,
+    torch.int32: DType.int32,
     torch.int64: DType.int64,
     torch.bool: DType.bool,
 }

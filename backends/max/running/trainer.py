@@ -16,6 +16,7 @@ from tenfold.backends.optim.plan import plan_updates
 from tenfold.backends.optim.step_loop import StepLoop
 from tenfold.backends.optim.update import MOMENTS, muon_scale
 from tenfold.model.config import ModelConfig
+from tenfold.model.dropout import channel_keys
 from tenfold.model.operations import IGNORE
 from tenfold.model.own.config import AnyConfig
 from tenfold.model.weights import Weights, check_weights
@@ -47,15 +48,16 @@ class MaxEvaluator:
     def __init__(self, run: Runtime, config: ModelConfig, weights: Weights) -> None:
         """`weights` are on the device already, and are shared."""
         self.run, self.weights = run, split_by_program(config, run, weights, config.tied_embeddings)
+        self.plain = "plain_" * config.has_dropout
 
     def _padded(self, tensor: Tensor, value: int = 0) -> Tensor:
         """To a length that the programs take."""
         return tensor
 
     def _logits(self, tokens: Buffer) -> Buffer:
-        x, *placement = self.run("embed", *self.weights.embedding, tokens)
+        x, *placement = self.run(f"{self.plain}embed", *self.weights.embedding, tokens)
         for weights in self.weights.blocks:
-            x = self.run("block", *weights, x, *placement)[0]
+            x = self.run(f"{self.plain}block", *weights, x, *placement)[0]
         return self.run("logits", *self.weights.head, x)[0]
 
     def evaluate(self, batches: Sequence[Batch]) -> float:
@@ -158,23 +160,31 @@ class MaxTrainer(FlatState, MaxEvaluator):
         FlatState.__init__(self, run, config, state, spec, muon)
         MaxEvaluator.__init__(self, run, config, self.flat.weights)
         self.gradients = split_by_program(config, run, self.flat.gradients, config.tied_embeddings)
+        self.layers = config.layers
+        self.channels = run.share(channel_keys(config, run.torch)) if config.has_dropout else []
         self._claim_memory()
+
+    def _send_batch(self, batch: Batch) -> None:
+        super()._send_batch(batch)
+        if self.channels:
+            self._fill(("keys", batch.shape), self._token_keys(batch))
 
     def _accumulate(self, shape: Shape) -> None:
         run, weights, sums = self.run, self.weights, self.gradients
         tokens, targets, scale = self.fixed["tokens", shape], self.fixed["targets", shape], self.fixed["loss weight"]
-        x, *placement = run("embed", *weights.embedding, tokens)
+        first, *keys = [[self.fixed["keys", shape], own] for own in self.channels] or [[]] * (1 + self.layers)
+        x, *placement = run("embed", *weights.embedding, tokens, *first)
         waiting = []
-        for block in weights.blocks:
-            y, *kept = run("block", *block, x, *placement)
-            waiting.append((x, [] if self.spec.activation_checkpointing else kept))
-            x = y
+        for block, block_keys in zip(weights.blocks, keys, strict=True):
+            given = [x, *placement, *block_keys]
+            x, *kept = run("block", *block, *given)
+            waiting.append((given, [] if self.spec.activation_checkpointing else kept))
         (logits,) = run("logits", *weights.head, x)
         self.losses += run("loss", logits, targets)
         (dx,) = run("head_backward", *weights.head, x, targets, logits, scale, *sums.head)
         del logits
         for block, block_sums in zip(reversed(weights.blocks), reversed(sums.blocks), strict=True):
-            x, kept = waiting.pop()
-            kept = kept or run("block", *block, x, *placement)[1:]
-            (dx,) = run("block_backward", *block, x, *placement, *kept, dx, *block_sums)
-        run("embed_backward", tokens, dx, *sums.embedding)
+            given, kept = waiting.pop()
+            kept = kept or run("block", *block, *given)[1:]
+            (dx,) = run("block_backward", *block, *given, *kept, dx, *block_sums)
+        run("embed_backward", tokens, *first, dx, *sums.embedding)

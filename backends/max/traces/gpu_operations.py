@@ -90,12 +90,12 @@ class _GpuOperations(Operations):
     def norm(self, x: Tensor, norm: Any) -> Tensor:
         return _Norm.apply(x, norm.weight, getattr(norm, "bias", None), norm.eps, isinstance(norm, nn.LayerNorm))
 
-    def mix(self, qkv: Tensor, attention: Any, *placement: Any) -> Tensor:
+    def mix(self, qkv: Tensor, attention: Any, *placement: Any, **named: Any) -> Tensor:
         if not self.reads_projection:
-            return super().mix(qkv, attention, *placement)
+            return super().mix(qkv, attention, *placement, **named)
         return _PackedAttention.apply(qkv, attention.split[0] // attention.head_dim, attention.head_dim).flatten(2)
 
-    def summed_loss(self, stream: Tensor, norm: Layer, head: Layer, targets: Tensor) -> Tensor:
+    def summed_loss(self, stream: Tensor, norm: Layer | None, head: Layer, targets: Tensor) -> Tensor:
         return _SummedLoss.apply(self.logits(stream, norm, head), targets)
 
 

@@ -17,4 +17,5 @@ def block_names(config: ModelConfig, layer: int) -> list[str]:
 
 def head_names(config: ModelConfig, tied: bool) -> list[str]:
     norm = [name for name in parameter_shapes(replace(config, layers=1)) if name.startswith("final_norm.")]
-    return [*norm, "embedding.weight" if tied else "head.weight"]
+    weight, bias = ("embedding.weight", "tied_bias") if tied else ("head.weight", "head.bias")
+    return [*norm, weight, *[bias] * config.head_bias]

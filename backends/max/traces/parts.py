@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tenfold.backends.max.traces.tracing import Input, Sizes
 from tenfold.model.config import ModelConfig
+from tenfold.model.dropout import block_channels
 from tenfold.model.operations import Operations, unfused_attention
 from tenfold.model.transformer import Transformer
 
@@ -26,7 +27,7 @@ class Part(nn.Module):
             self.model = Transformer(replace(config, layers=1), Operations(unfused_attention))
         self.precision = precision
         fixed = [size for parameter in self.model.parameters() for size in parameter.shape]
-        self.sizes = Sizes([*fixed, config.context])
+        self.sizes = Sizes([*fixed, config.context, block_channels(config)])
 
     def inputs(self, names: Sequence[str]) -> list[Input]:
         return [Input(tuple(p.shape), p.dtype) for p in map(self.model.get_parameter, names)]

@@ -5,6 +5,7 @@ A program's inputs come in the order of its groups here, with the ones that it u
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,7 @@ from tenfold.backends.max.traces.tracing import Input, Program, Sizes, ancestors
 from tenfold.backends.optim.flat import CHUNK
 from tenfold.backends.optim.update import OptimizerConfig, adamw, clip_divisor, muon_direction
 from tenfold.model.config import ModelConfig
+from tenfold.model.dropout import Keys, block_channels
 from tenfold.model.operations import Operations
 
 CONTROLS = ("lr", "update", "beta1", "beta2", "eps", "decay", "clip")  # what the update program reads from one tensor
@@ -39,15 +41,21 @@ def _differentiable(*tensors: Tensor) -> Tensors:
     return [tensor.requires_grad_() for tensor in tensors]
 
 
+def _keys(config: ModelConfig, channels: int) -> list[Input]:
+    return [Input(TOKENS.shape, torch.int32), Input((channels,), torch.int32)] * config.has_dropout
+
+
 def _embedding_programs(part: Part, config: ModelConfig) -> list[Program]:
     names = layout.embedding_names(config)
 
-    def both_ways(weights: Tensors, tokens: Tensors, dx: Tensors, sums: Tensors) -> list[Tensors]:
-        positions = torch.arange(tokens[0].size(1))[None]
-        x, rotary = part.run(names, _differentiable(*weights), part.model.embed, tokens[0], positions)
+    def both_ways(weights: Tensors, given: Tensors, dx: Tensors, sums: Tensors) -> list[Tensors]:
+        (tokens, *keys), positions = given, torch.arange(given[0].size(1))[None]
+        x, rotary = part.run(
+            names, _differentiable(*weights), part.model.embed, tokens, positions, Keys(*keys) if keys else None
+        )
         return [[x, positions, *(rotary or ())], _added(sums, torch.autograd.grad(x, weights, dx))]
 
-    groups = [part.inputs(names), [TOKENS], [hidden_states(config)], part.inputs(names)]
+    groups = [part.inputs(names), [TOKENS, *_keys(config, config.width)], [hidden_states(config)], part.inputs(names)]
     (weights, tokens, dx, sums), (outputs, new_sums) = trace(both_ways, groups, part.sizes)
     return [
         Program("embed", part.sizes, [*weights, *tokens], outputs),
@@ -59,15 +67,15 @@ def _block_programs(part: Part, config: ModelConfig) -> list[Program]:
     names = layout.block_names(config, 0)
 
     def both_ways(weights: Tensors, given: Tensors, dy: Tensors, sums: Tensors) -> list[Tensors]:
-        x, positions, *rotary = given
-        wanted = _differentiable(x, *weights)
-        y = part.run(names, weights, part.model.blocks[0], x, positions, tuple(rotary) or None, None, part.model.ops)
+        (x, positions, *rotary), keys = (given[:-2], Keys(*given[-2:])) if config.has_dropout else (given, None)
+        wanted, block = _differentiable(x, *weights), part.model.blocks[0]
+        y = part.run(names, weights, block, x, positions, tuple(rotary) or None, None, part.model.ops, keys)
         dx, *gradients = torch.autograd.grad(y, wanted, dy)
         return [[y], [dx], _added(sums, gradients)]
 
     groups = [
         part.inputs(names),
-        [hidden_states(config), *placement(config)],
+        [hidden_states(config), *placement(config), *_keys(config, block_channels(config))],
         [hidden_states(config)],
         part.inputs(names),
     ]
@@ -104,6 +112,8 @@ def _head_programs(part: Part, config: ModelConfig) -> list[Program]:
     groups = [part.inputs(names), [hidden_states(config), TOKENS], [Input((1,))], part.inputs(names)]
     (weights, given, scale, sums), (loss, dx, new_sums) = trace(both_ways, groups, part.sizes)
     (matmul,) = (node for node in ancestors(loss) if node.target is aten.mm.default)
+    if config.head_bias:
+        (matmul,) = ancestors(loss) & set(matmul.users)
     stores = dict(zip(sums, new_sums, strict=True))
     return [
         Program("logits", part.sizes, [*weights, given[0]], [matmul]),
@@ -184,4 +194,11 @@ def training_programs(config: ModelConfig, precision: str, fused: bool, gpu_kern
             *_block_programs(part, config),
             *_head_programs(part, config),
         ]
+        if config.has_dropout:  # which evaluation must go without
+            plain = config.without_dropout()
+            forward = _embedding_programs(part, plain)[0], _block_programs(part, plain)[0]
+            model += [
+                replace(forward[0], name="plain_embed"),
+                replace(forward[1], name="plain_block", outputs=forward[1].outputs[:1]),
+            ]
     return [*model, *update_programs()]

@@ -13,8 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tenfold.backends.triton.kernels.dropout import dropout_arguments, keys_at
 from tenfold.backends.triton.kernels.fp8 import fp8_factor, note_largest, store
 from tenfold.backends.triton.kernels.launch import Value, amd_card, is_interpreted, launch
+from tenfold.model.dropout import Dropout
 
 MAX_HEAD_DIM = 128
 # A block's own positions, how many of the others it takes in a step, its warps, and the steps that load at once.
@@ -76,10 +78,25 @@ def _dot(left: Value, right: Value, sums: Value = None) -> Value:
 
 
 @triton.jit
+def _own_keys(token_keys: Value, channel_keys: Value, head: Value, heads: Value, own: Value, time: Value) -> Value:
+    """Those of a block's positions, times the head's."""
+    if token_keys is None:
+        return 0
+    else:  # noqa: RET505  (Triton would compile what follows a return)
+        return (keys_at(token_keys + head // heads * time, own, time) * tl.load(channel_keys + head % heads))[:, None]
+
+
+@triton.jit
+def _kept(token_keys: Value, row: Value, own_keys: Value, others: Value, time: Value, threshold: Value) -> Value:
+    """A weight's two positions multiply, so the transposed tile has the same form."""
+    return own_keys * keys_at(token_keys + row * time, others, time)[None, :] >= threshold
+
+
+@triton.jit
 def _attention_forward(
     q: Value, k: Value, v: Value, out: Value, log_sums: Value, time: Value, heads: Value, group: Value, q_stride: Value,
     k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr, OWN: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
 ) -> None:  # fmt: skip
     """Scores and `log_sums` are in base two. Only the last tiles, on the diagonal, are masked."""
     start, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1)  # the longest first
@@ -90,6 +107,7 @@ def _attention_forward(
     queries = _load(_head(q, head, heads, time, q_stride, DIM), start, time, q_stride, OWN, DIM, CHANNELS)
     own, top, total = start + tl.arange(0, OWN), tl.full((OWN,), _HIDDEN, tl.float32), tl.zeros((OWN,), tl.float32)
     result, scale = tl.zeros((OWN, CHANNELS), tl.float32), scale * _LOG2_E
+    own_keys = _own_keys(token_keys, channel_keys, head, heads, own, time)
     for masked in tl.static_range(2):
         for first in range(masked * start, start + masked * OWN, STEP):
             scores = _dot(queries, tl.trans(_load(k, first, time, k_stride, STEP, DIM, CHANNELS)))
@@ -98,8 +116,11 @@ def _attention_forward(
             new_top = tl.maximum(top, tl.max(scores, 1) * scale)
             weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * shrink + tl.sum(weights, 1)
+            if token_keys is not None:
+                kept = _kept(token_keys, head // heads, own_keys, first + tl.arange(0, STEP), time, threshold)
+                weights = tl.where(kept, weights, 0.0)
             result = _dot(weights, _load(v, first, time, v_stride, STEP, DIM, CHANNELS), result * shrink[:, None])
-    _store(out, None, None, None, result * (1 / total)[:, None], head, heads, start, time, heads * DIM, DIM)
+    _store(out, None, None, None, result * (boost / total)[:, None], head, heads, start, time, heads * DIM, DIM)
     tl.store(log_sums + head.to(tl.int64) * time + own, top + tl.log2(total), mask=own < time)
 
 
@@ -108,6 +129,7 @@ def _attention_queries(
     q: Value, k: Value, v: Value, out: Value, d_out: Value, log_sums: Value, deltas: Value, d_q: Value, q_twin: Value,
     state: Value, q_sums: Value, time: Value, heads: Value, group: Value, q_stride: Value, k_stride: Value,
     v_stride: Value, scale: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
 ) -> None:  # fmt: skip
     start, head, dense = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1), heads * DIM
     k, v = (
@@ -120,7 +142,10 @@ def _attention_queries(
     own, delta = start + tl.arange(0, OWN), tl.sum(gradient.to(tl.float32) * outputs.to(tl.float32), 1)
     tl.store(deltas + head.to(tl.int64) * time + own, delta, mask=own < time)
     log_sum = tl.load(log_sums + head.to(tl.int64) * time + own, mask=own < time, other=0.0)
-    result = tl.zeros((OWN, CHANNELS), tl.float32)
+    result, own_keys = (
+        tl.zeros((OWN, CHANNELS), tl.float32),
+        _own_keys(token_keys, channel_keys, head, heads, own, time),
+    )
     for masked in tl.static_range(2):
         for first in range(masked * start, start + masked * OWN, STEP):
             keys = _load(k, first, time, k_stride, STEP, DIM, CHANNELS)
@@ -128,6 +153,9 @@ def _attention_queries(
             d_weights = _dot(gradient, tl.trans(_load(v, first, time, v_stride, STEP, DIM, CHANNELS)))
             if masked:
                 scores = tl.where(first + tl.arange(0, STEP)[None, :] <= own[:, None], scores, _HIDDEN)
+            if token_keys is not None:
+                kept = _kept(token_keys, head // heads, own_keys, first + tl.arange(0, STEP), time, threshold)
+                d_weights = tl.where(kept, d_weights * boost, 0.0)
             result = _dot(tl.exp2(scores) * (d_weights - delta[:, None]), keys, result)
     _store(d_q, q_twin, state, q_sums, result * scale, head, heads, start, time, q_stride, DIM)
 
@@ -138,6 +166,7 @@ def _attention_keys(
     k_state: Value, k_sums: Value, d_v: Value, v_twin: Value, v_state: Value, v_sums: Value, time: Value, heads: Value,
     group: Value, q_stride: Value, k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr,
     CHANNELS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
 ) -> None:  # fmt: skip
     start, key_head, key_heads = tl.program_id(0) * OWN, tl.program_id(1), heads // group
     keys = _load(_head(k, key_head, key_heads, time, k_stride, DIM), start, time, k_stride, OWN, DIM, CHANNELS)
@@ -146,6 +175,7 @@ def _attention_keys(
     for member in range(group):
         head = key_head * group + member
         own_q, own_d_out = _head(q, head, heads, time, q_stride, DIM), _head(d_out, head, heads, time, heads * DIM, DIM)
+        own_keys = _own_keys(token_keys, channel_keys, head, heads, start + tl.arange(0, OWN), time)
         for later in tl.static_range(2):
             for first in range(start + later * OWN, time if later else start + OWN, STEP):
                 seeing = first + tl.arange(0, STEP)
@@ -158,13 +188,18 @@ def _attention_keys(
                 if not later:
                     scores = tl.where(start + tl.arange(0, OWN)[:, None] <= seeing[None, :], scores, _HIDDEN)
                 weights = tl.exp2(scores)
-                d_values = _dot(weights, gradient, d_values)
+                if token_keys is None:
+                    d_values = _dot(weights, gradient, d_values)
+                else:
+                    kept = _kept(token_keys, head // heads, own_keys, seeing, time, threshold)
+                    d_values = _dot(tl.where(kept, weights, 0.0), gradient, d_values)
+                    d_weights = tl.where(kept, d_weights * boost, 0.0)
                 d_keys = _dot(weights * (d_weights - delta[None, :]), queries, d_keys)
     _store(d_k, k_twin, k_state, k_sums, d_keys * scale, key_head, key_heads, start, time, k_stride, DIM)
-    _store(d_v, v_twin, v_state, v_sums, d_values, key_head, key_heads, start, time, v_stride, DIM)
+    _store(d_v, v_twin, v_state, v_sums, d_values * boost, key_head, key_heads, start, time, v_stride, DIM)
 
 
-def _start(kernel: Any, tuned: tuple[int, int, int, int], heads: int, *tensors: Any) -> None:
+def _start(kernel: Any, tuned: tuple[int, int, int, int], heads: int, dropout: Dropout | None, *tensors: Any) -> None:
     (q, k, v), (rows, time, _, dim) = tensors[:3], tensors[0].shape
     channels = max(16, triton.next_power_of_2(dim))
     row_bytes = channels * q.itemsize
@@ -175,37 +210,40 @@ def _start(kernel: Any, tuned: tuple[int, int, int, int], heads: int, *tensors: 
     own, step = (128, 64) if is_interpreted(q) else (own, step)
     sizes = time, q.size(2), q.size(2) // k.size(2), q.stride(1), k.stride(1), v.stride(1), dim**-0.5
     tiling = {"DIM": dim, "CHANNELS": channels, "OWN": own, "STEP": step, "num_warps": warps, "num_stages": stages}
-    launch(kernel, (triton.cdiv(time, own), rows * heads), *tensors, *sizes, **tiling)
+    launch(kernel, (triton.cdiv(time, own), rows * heads), *tensors, *sizes, **tiling | dropout_arguments(dropout))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, dropout: Dropout | None = None) -> tuple[Tensor, Tensor]:
     """The output, and what the backward pass needs besides."""
     out, log_sums = q.new_empty(q.shape), torch.empty(q.size(0), q.size(2), q.size(1), device=q.device)
-    _start(_attention_forward, _FORWARD, q.size(2), q, k, v, out, log_sums)
+    _start(_attention_forward, _FORWARD, q.size(2), dropout, q, k, v, out, log_sums)
     return out, log_sums
 
 
-def attend_backward(d_out: Tensor, forward: Sequence[Tensor], to: Sequence[Destination]) -> None:
+def attend_backward(
+    d_out: Tensor, forward: Sequence[Tensor], to: Sequence[Destination], dropout: Dropout | None = None
+) -> None:
     """`forward` is `attend`'s arguments and then its results."""
     (q, k, v, out, log_sums), d_out = forward, d_out.contiguous()
     deltas = torch.empty_like(log_sums)
-    _start(_attention_queries, _QUERIES, q.size(2), q, k, v, out, d_out, log_sums, deltas, *to[0])
-    _start(_attention_keys, _KEYS, k.size(2), q, k, v, d_out, log_sums, deltas, *to[1], *to[2])
+    _start(_attention_queries, _QUERIES, q.size(2), dropout, q, k, v, out, d_out, log_sums, deltas, *to[0])
+    _start(_attention_keys, _KEYS, k.size(2), dropout, q, k, v, d_out, log_sums, deltas, *to[1], *to[2])
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, log_sums = attend(q, k, v)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, dropout: Dropout | None) -> Tensor:
+        out, log_sums = attend(q, k, v, dropout)
+        ctx.dropout = dropout
         ctx.save_for_backward(q, k, v, out, log_sums)
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         gradients = tuple(like.new_empty_strided(like.shape, like.stride()) for like in saved[:3])
-        attend_backward(d_out, saved, [Destination(gradient) for gradient in gradients])
-        return gradients
+        attend_backward(d_out, saved, [Destination(gradient) for gradient in gradients], ctx.dropout)
+        return *gradients, None
 
 
 def _by_token(heads: Tensor) -> Tensor:
@@ -213,7 +251,9 @@ def _by_token(heads: Tensor) -> Tensor:
     return x if x.stride() == (x.size(1) * x.stride(1), x.stride(1), x.size(3), 1) else x.contiguous()
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: Dropout | None = None
+) -> Tensor:
     """The model's `Attend`."""
     assert visible is None, "the Triton attention is causal, and takes no mask"
-    return _Attention.apply(*map(_by_token, (query, key, value))).transpose(1, 2)
+    return _Attention.apply(*map(_by_token, (query, key, value)), dropout).transpose(1, 2)

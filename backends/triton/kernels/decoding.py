@@ -190,7 +190,9 @@ def _attend(
     tl.store(out + (row * heads + head) * DIM + channel, result / total, mask=inside)
 
 
-def attend(qkv: Tensor, query: Shaping, key: Shaping, positions: Tensor, cache: LayerCache) -> Tensor:
+def attend(
+    qkv: Tensor, query: Shaping, key: Shaping, positions: Tensor, cache: LayerCache, query_scale: float = 1.0
+) -> Tensor:
     """`qkv` is (rows, 1, width) in fp32, and the angles are (rows, head_dim / 2)."""
     rows, key_heads, slots, dim = cache.keys.shape
     heads = qkv.size(-1) // dim - 2 * key_heads
@@ -203,5 +205,7 @@ def attend(qkv: Tensor, query: Shaping, key: Shaping, positions: Tensor, cache: 
         "num_warps": _ATTEND.warps,
         **_overlap(qkv),
     }
-    launch(_attend, (rows, heads), *tensors, heads, heads // key_heads, slots, query.eps, dim**-0.5, **tiling)
+    launch(
+        _attend, (rows, heads), *tensors, heads, heads // key_heads, slots, query.eps, query_scale * dim**-0.5, **tiling
+    )
     return out

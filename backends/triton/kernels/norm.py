@@ -1,4 +1,4 @@
-"""Bias, residual add, LayerNorm or RMSNorm, and the cast for the next matmul, in one pass each way.
+"""Bias, dropout, residual add, LayerNorm or RMSNorm, and the cast for the next matmul, in one pass each way.
 
 Forward moves 12 bytes a value in 16-bit training, where separate kernels move 24. Backward also sums the gradients of
 the norm weight and both biases, from tiles that it holds. A row must fit a block's registers: 16,384 at most.
@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tenfold.backends.triton.kernels.dropout import drop, dropout_arguments, keys_at
 from tenfold.backends.triton.kernels.fp8 import Fp8Copy, fp8_factor, note_largest, outputs, store
 from tenfold.backends.triton.kernels.launch import (
     Tiling,
@@ -21,6 +22,7 @@ from tenfold.backends.triton.kernels.launch import (
     tiles_in_turn,
     warps_for,
 )
+from tenfold.model.dropout import Dropout
 
 MAX_WIDTH = 16_384
 _FORWARD, _BACKWARD = Tiling(2048, 8), Tiling(1024, 2, 32, 3)
@@ -28,7 +30,7 @@ _BACKWARD_WITH_FP8 = Tiling(2048, 8, 32, 3)
 
 
 class Norm(NamedTuple):
-    gain: Tensor
+    gain: Tensor | None  # without one there is no norm, and the kernels only add and cast
     bias: Tensor | None
     eps: float
     centred: bool  # LayerNorm
@@ -47,18 +49,21 @@ def normalized(values: Value, mask: Value, width: Value, eps: Value, CENTRED: tl
 def _norm_forward(
     x: Value, branch: Value, branch_bias: Value, total: Value, gain: Value, bias: Value, out: Value, twin: Value,
     state: Value, rows: Value, width: Value, eps: Value, CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))  # so that weights lie as the rows do
     offsets, mask = row * width + column, (row < rows) & (column < width)
     factor, values = fp8_factor(state), tl.load(x + offsets, mask=mask, other=0.0)
     if branch is not None:
-        values += tl.load(branch + offsets, mask=mask, other=0.0).to(tl.float32)
+        added = tl.load(branch + offsets, mask=mask, other=0.0).to(tl.float32)
         if branch_bias is not None:
-            values += tl.load(branch_bias + column, mask=column < width, other=0.0)
+            added += tl.load(branch_bias + column, mask=column < width, other=0.0)
+        values += drop(added, token_keys, row, rows, keys_at(channel_keys, column, width), threshold, boost)
         tl.store(total + offsets, values, mask=mask)
-    values, _ = normalized(values, mask, width, eps, CENTRED)
-    values *= tl.load(gain + column, mask=column < width, other=0.0)
+    if gain is not None:
+        values, _ = normalized(values, mask, width, eps, CENTRED)
+        values *= tl.load(gain + column, mask=column < width, other=0.0)
     if bias is not None:
         values += tl.load(bias + column, mask=column < width, other=0.0)
     note_largest(state, store(out, twin, factor, offsets, values, mask))
@@ -76,10 +81,13 @@ def _norm_backward(
     d_out: Value, d_total: Value, total: Value, gain: Value, d_x: Value, d_branch: Value, twin: Value, state: Value,
     d_gain: Value, d_bias: Value, d_branch_bias: Value, rows: Value, width: Value, eps: Value, CENTRED: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, TILES: tl.constexpr, STAGES: tl.constexpr,
+    token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
 ) -> None:  # fmt: skip
     channel = tl.arange(0, WIDTH)
     column = tl.broadcast_to(channel[None, :], (ROWS, WIDTH))
-    gains = tl.load(gain + column, mask=column < width, other=0.0)
+    channels = keys_at(channel_keys, column, width)
+    if gain is not None:
+        gains = tl.load(gain + column, mask=column < width, other=0.0)
     gain_sums = tl.zeros((ROWS, WIDTH), tl.float32)
     bias_sums = tl.zeros((ROWS, WIDTH), tl.float32)
     branch_sums = tl.zeros((ROWS, WIDTH), tl.float32)
@@ -91,22 +99,25 @@ def _norm_backward(
         gradient = tl.load(d_out + offsets, mask=mask, other=0.0).to(tl.float32)
         if d_total is not None:
             passed_on = tl.load(d_total + offsets, mask=mask, other=0.0)
-        values, scaled = tl.load(total + offsets, mask=mask, other=0.0), gradient * gains
-        if CENTRED:
-            mean, scaled_mean = _means(values, scaled, width)
-            values, scaled = tl.where(mask, values - mean, 0.0), scaled - scaled_mean
-        variance, along = _means(values * values, scaled * values, width)
-        inverse = tl.rsqrt(variance + eps)
-        gain_sums += gradient * values * inverse
-        bias_sums += gradient
-        gradient = (scaled - values * (along * inverse * inverse)) * inverse
+        if gain is not None:
+            values, scaled = tl.load(total + offsets, mask=mask, other=0.0), gradient * gains
+            if CENTRED:
+                mean, scaled_mean = _means(values, scaled, width)
+                values, scaled = tl.where(mask, values - mean, 0.0), scaled - scaled_mean
+            variance, along = _means(values * values, scaled * values, width)
+            inverse = tl.rsqrt(variance + eps)
+            gain_sums += gradient * values * inverse
+            bias_sums += gradient
+            gradient = (scaled - values * (along * inverse * inverse)) * inverse
         if d_total is not None:
             gradient += passed_on
-        branch_sums += gradient
         tl.store(d_x + offsets, gradient, mask=mask)
+        gradient = drop(gradient, token_keys, row, rows, channels, threshold, boost)
+        branch_sums += gradient
         largest = tl.maximum(largest, store(d_branch, twin, factor, offsets, gradient, mask, tile))
     note_largest(state, largest)
-    tl.atomic_add(d_gain + channel, tl.sum(gain_sums, 0), mask=channel < width, sem="relaxed")
+    if gain is not None:
+        tl.atomic_add(d_gain + channel, tl.sum(gain_sums, 0), mask=channel < width, sem="relaxed")
     if d_bias is not None:
         tl.atomic_add(d_bias + channel, tl.sum(bias_sums, 0), mask=channel < width, sem="relaxed")
     if d_branch_bias is not None:
@@ -126,10 +137,11 @@ def add_norm(
     norm: Norm,
     dtype: torch.dtype,
     twin: Fp8Copy | None = None,
+    dropout: Dropout | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The sum of all three in fp32, and its norm in `dtype`."""
+    """The sum of all three in fp32, and its norm in `dtype`. `dropout` is of the branch with its bias."""
     total, out = x if branch is None else torch.empty_like(x), torch.empty_like(x, dtype=dtype)
-    rows, tiling = x.numel() // x.size(-1), _tiling(x, norm, _FORWARD)
+    rows, tiling = x.numel() // x.size(-1), _tiling(x, norm, _FORWARD) | dropout_arguments(dropout)
     tensors = x, branch, branch_bias, total, norm.gain, norm.bias, *outputs(out, twin)
     launch(_norm_forward, (triton.cdiv(rows, tiling["ROWS"]),), *tensors, rows, x.size(-1), norm.eps, **tiling)
     return total, out
@@ -143,11 +155,13 @@ def add_norm_backward(
     sums: tuple[Tensor | None, ...],
     with_branch: bool,
     twin: Fp8Copy | None = None,
+    dropout: Dropout | None = None,
+    branch_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of x and the branch. Those of the weight, the bias and the branch's bias are added to `sums`."""
-    d_x, d_branch = torch.empty_like(total), torch.empty_like(d_out) if with_branch else None
+    d_x, d_branch = torch.empty_like(total), torch.empty_like(d_out, dtype=branch_dtype) if with_branch else None
     chosen = _BACKWARD if twin is None else _BACKWARD_WITH_FP8
-    rows, tiling = total.numel() // total.size(-1), _tiling(total, norm, chosen)
+    rows, tiling = total.numel() // total.size(-1), _tiling(total, norm, chosen) | dropout_arguments(dropout)
     tiles, stages = tiles_in_turn(total, chosen, triton.cdiv(rows, tiling["ROWS"])), stages_for(chosen, tiling["WIDTH"])
     tensors = d_out, d_total, total, norm.gain, d_x, *outputs(d_branch, twin), *sums
     grid = (triton.cdiv(rows, tiles * tiling["ROWS"]),)

@@ -1,0 +1,59 @@
+"""Our attention as PyTorch operations, so that `eager` and `compile` have a fused one with the model's dropout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from tenfold.backends.triton.kernels.attention import MAX_HEAD_DIM, Destination, attend, attend_backward
+from tenfold.model.dropout import Dropout
+
+__all__ = ["MAX_HEAD_DIM", "traceable_attention"]
+
+
+def _dropout(rate: float, tokens: Tensor | None, heads: Tensor | None) -> Dropout | None:
+    return None if tokens is None or heads is None else Dropout(rate, tokens, heads)
+
+
+@custom_op("tenfold_triton::attention", mutates_args=())
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, rate: float, tokens: Tensor | None, heads: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return attend(q.contiguous(), k.contiguous(), v.contiguous(), _dropout(rate, tokens, heads))
+
+
+@custom_op("tenfold_triton::attention_backward", mutates_args=())
+def _backward(
+    d_out: Tensor, saved: list[Tensor], rate: float, tokens: Tensor | None, heads: Tensor | None
+) -> list[Tensor]:
+    saved = [tensor.contiguous() for tensor in saved]
+    gradients = [torch.empty_like(tensor) for tensor in saved[:3]]
+    attend_backward(d_out, saved, [Destination(gradient) for gradient in gradients], _dropout(rate, tokens, heads))
+    return gradients
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[4:])
+    ctx.rate = inputs[3]
+
+
+def _gradients(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *saved, tokens, heads = ctx.saved_tensors
+    return *_backward(d_out, saved, ctx.rate, tokens, heads), None, None, None
+
+
+_forward.register_fake(
+    lambda q, *rest: (q.new_empty(q.shape), q.new_empty(q.size(0), q.size(2), q.size(1), dtype=torch.float32))
+)
+_backward.register_fake(lambda d_out, saved, *rest: [tensor.new_empty(tensor.shape) for tensor in saved[:3]])
+_forward.register_autograd(_gradients, setup_context=_keep)
+
+
+def traceable_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: None, dropout: Dropout | None = None
+) -> Tensor:
+    """The model's `Attend`."""
+    assert visible is None, "the Triton attention is causal, and takes no mask"
+    by_token = [heads.transpose(1, 2).contiguous() for heads in (query, key, value)]
+    return _forward(*by_token, *(dropout or (0.0, None, None)))[0].transpose(1, 2)
