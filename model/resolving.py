@@ -11,8 +11,8 @@ from tenfold.model.config import ModelConfig
 from tenfold.model.own.config import AnyConfig, OpaqueConfig, OwnSettings
 from tenfold.model.own.inspection import facts_of
 from tenfold.model.own.source import Recipe, name_file
-from tenfold.model.own.weights import matched_weights
-from tenfold.model.weights import Weights, check_weights, read_tensors
+from tenfold.model.own.weights import _read_state_dict, matched_weights
+from tenfold.model.weights import Weights, check_weights
 
 
 class Resolved(NamedTuple):
@@ -26,12 +26,16 @@ def resolve_own(own: OwnSettings) -> Resolved:
     recipe = Recipe(path, own.factory or "", own.arguments or "")
     facts = facts_of(recipe, own.context)
     sizes = facts.layers, facts.width, facts.heads, facts.context, facts.vocab_size
-    return resolve_opaque(OpaqueConfig(own.factory or path.stem, *sizes, path.name, *recipe[1:], facts.multiplied))
+    return resolve_opaque(
+        OpaqueConfig(
+            path.stem if facts.name == "Sequential" else facts.name, *sizes, path.name, *recipe[1:], facts.multiplied
+        )
+    )
 
 
 def resolve_opaque(config: OpaqueConfig) -> Resolved:
     def read_weights(path: Path) -> Weights:
-        weights = matched_weights(config, read_tensors(path), str(path))
+        weights = matched_weights(config, _read_state_dict(path), str(path))
         check_weights(config, weights)
         return weights
 

@@ -15,6 +15,7 @@ from tenfold.experiments.records.provenance import source_fingerprint, versions
 from tenfold.experiments.running.recording import results_dir
 from tenfold.experiments.settings import Settings, SweepConfig
 from tenfold.experiments.stages import stage_info
+from tenfold.model.own.source import _sources_near
 from tenfold.pipeline.qa.reading import held_examples_path
 from tenfold.pipeline.tokens.current import pointer_path
 
@@ -34,7 +35,7 @@ def _inputs(settings: Settings) -> str:
     named = [data.corpus, data.qa, data.tokenizer, settings.checkpoint, infer.prompt_file, infer.context_file]
     paths = [Path(name).expanduser() for name in (*named, settings.backend_options.get("gemm")) if name]
     paths += [held_examples_path(workdir)]
-    paths += Path(settings.own.file).expanduser().parent.glob("*.py") if settings.own.file else ()
+    paths += _sources_near(Path(settings.own.file).expanduser().resolve()) if settings.own.file else ()
     if stage_info(settings.stage).starts_from or settings.checkpoint:
         paths += workdir.glob("*/*/step-*")
     files = [

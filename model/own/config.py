@@ -11,10 +11,11 @@ from tenfold.model.own.source import Recipe, fingerprint, named_file
 @dataclass(frozen=True)
 class OwnSettings:
     file: str | None = None
-    factory: str | None = None  # a class or function; unset: the file's only module class
+    factory: str | None = None  # a class or function; unset: the file's outermost module class
     arguments: str | None = None  # as in "vocab_size=30000, layers=20"
     context: int | None = None  # unset: from an attribute such as block_size
-    fuse_attention: bool = False
+    fuse_attention: bool | None = None  # in a model that is not recognised. Unset: where the gate agrees
+    recognize: bool = True  # run it as our model, where it is proved to compute the same
 
     def __post_init__(self) -> None:
         require_positive("own.", self, "context")
@@ -70,6 +71,9 @@ class OpaqueConfig:
         if not isinstance(other, OpaqueConfig):
             return [f"model is the one in {self.file}, not {getattr(other, 'name', other)}"]
         keys = ("file ", "factory ", "arguments ", "context ")
+        other = replace(
+            other, name=self.name, factory=other.factory if self.factory and other.factory else self.factory
+        )
         return [f"{'own' if text.startswith(keys) else 'model'}.{text}" for text in _differences(self, other)]
 
     def code_version(self) -> str:

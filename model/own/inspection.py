@@ -1,9 +1,8 @@
 """What a user's model is, found by running it on a few tokens."""
 
 import math
-import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tenfold import storage
 from tenfold.errors import UserError, require
-from tenfold.model.own.source import Recipe, construct, explained, fingerprint, place_in
-from tenfold.model.parameters import Parameter, roles_in
+from tenfold.model.own.arguments import parsed
+from tenfold.model.own.remembering import behaviour, constants_digest, recall, remember
+from tenfold.model.own.sizes import context_of, heads_of, repeated_layers
+from tenfold.model.own.source import Recipe, _place_here, construct, explained, fingerprint
+from tenfold.model.parameters import Parameter, Role, roles_in
 
-_CONTEXT_NAMES = (
-    *("context", "context_length", "context_size", "block_size", "n_positions", "n_ctx", "max_position_embeddings"),
-    *("max_seq_len", "max_seq_length", "max_len", "max_length", "seq_len"),
-)
-_HEAD_NAMES = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
 _KINKED = ("relu", "leaky_relu", "_prelu_kernel", "hardtanh", "threshold")
 _LENGTHS = (3, 5, 7)
 _FORWARD_FIX = "It must take token ids (batch, time) and give logits (batch, time, vocabulary)."
@@ -58,6 +56,11 @@ class Facts:
     written_out: tuple[str, ...]  # the lines where attention's scores are stored
     has_kinks: bool  # as ReLU has, where a rounding flips a derivative
     parameters: dict[str, Parameter] = field(default_factory=dict)  # all of them
+    name: str = ""  # of its class
+    fault: str = ""  # that makes it no language model: a token's logits depend on what they must not see
+    compares_tokens: bool = False  # as for a padding mask
+    draws_only_weights: bool = False  # so that it can be made without drawing
+    signature: str = ""  # which changes with its code and with what that does
 
 
 _inspected: dict[tuple[Recipe, int | None, str], Facts] = {}
@@ -73,63 +76,121 @@ def facts_of(recipe: Recipe, context: int | None) -> Facts:
 
 
 def _inspect(recipe: Recipe, asked: int | None) -> Facts:
-    module = construct(recipe, seed=0)
-    context = asked or _attribute(module, _CONTEXT_NAMES) or 0
+    module, (given, named) = construct(recipe, seed=0, undrawn=True), parsed(recipe.arguments)
+    constants = constants_digest(module)
+    context = asked or context_of(module, named | {str(index): value for index, value in enumerate(given)})
     require(
         context >= 8,
         f"The longest sequence that the model in {recipe.path.name} takes cannot be told. Set own.context.",
     )
-    with torch.random.fork_rng([]), torch.enable_grad():
+    with torch.random.fork_rng([]):
         calling = _calling(recipe, module.eval(), context)
-        with (
-            torch.no_grad(),
-            explained(recipe.path, f"on {context:,} tokens", "Set own.context to the most that it takes."),
-        ):
-            vocab_size = calling.logits(module, _tokens(context)[:1]).size(-1)
+        torch.manual_seed(0)
         with explained(recipe.path, "in a training step", _FORWARD_FIX):
-            with _Watcher(recipe, calling.only_length or _LENGTHS[-1]) as watcher:
-                calling.logits(module, _tokens(_LENGTHS[-1])).square().sum().backward()
-            before = torch.get_rng_state()
-            token_bytes = _token_bytes(module.train(), calling, context)
-            is_random = not torch.equal(before, torch.get_rng_state())
-    shapes = {name: parameter.shape for name, parameter in module.named_parameters() if parameter.grad is not None}
+            does = behaviour(module.train(), lambda: calling.logits(module, _tokens(_LENGTHS[0])))
+        signature = storage.digest([fingerprint(recipe.path), recipe.path.name, *recipe[1:], context, does])
+        if stored := recall(signature, "facts"):
+            return _from_json(stored)
+        module = construct(recipe, seed=0)
+        is_alike = constants_digest(module) == constants
+        facts = _measured(recipe, module.eval(), calling, context, is_alike, signature)
+    parameters = {
+        name: parameter._replace(shape=tuple(parameter.shape)) for name, parameter in facts.parameters.items()
+    }  # type: ignore[arg-type]
+    remember(signature, "facts", asdict(replace(facts, shapes={}, parameters=parameters)))
+    return facts
+
+
+def _from_json(stored: dict[str, Any]) -> Facts:
+    parameters = {name: Parameter(torch.Size(shape), *rest) for name, (shape, *rest) in stored["parameters"].items()}
+    shapes = {name: parameter.shape for name, parameter in parameters.items() if parameter.is_trained}
+    typed = {"calling": Calling(**stored["calling"]), "written_out": tuple(stored["written_out"])}
+    return Facts(**stored | typed | {"parameters": parameters, "shapes": shapes})
+
+
+@torch.enable_grad()
+def _measured(
+    recipe: Recipe, module: nn.Module, calling: Calling, context: int, is_alike: bool, signature: str
+) -> Facts:
+    fix = "Set own.context to the most that it takes."
+    with torch.no_grad(), explained(recipe.path, f"on {context:,} tokens", fix):
+        vocab_size = calling.logits(module, _tokens(context)[:1]).size(-1)
+    with explained(recipe.path, "in a training step", _FORWARD_FIX):
+        with _Watcher(recipe, calling.only_length or _LENGTHS[-1]) as watcher:
+            logits = calling.logits(module, _tokens(_LENGTHS[-1]))
+        logits.square().sum().backward()
+        fault = _fault(module, calling, watcher.attends_at)
+        before = torch.get_rng_state()
+        token_bytes = _token_bytes(module.train(), calling, context)
+        is_random = not torch.equal(before, torch.get_rng_state())
+    trained = {name: parameter for name, parameter in module.named_parameters() if parameter.grad is not None}
     width = next((part.embedding_dim for part in module.modules() if isinstance(part, nn.Embedding)), 64)
-    heads, (blocks, layers) = _attribute(module, _HEAD_NAMES) or 1, _repeated(module)
     tables = {id(part.weight) for part in module.modules() if isinstance(part, nn.Embedding)}
     tables -= {id(part.weight) for part in module.modules() if isinstance(part, nn.Linear)}
-    multiplied = sum(
-        p.numel() for p in module.parameters() if p.ndim == 2 and p.grad is not None and id(p) not in tables
-    )
-    found = (
+    roles = _roles(module, list(watcher.multiplied), vocab_size)
+    return Facts(
+        calling,
         context,
         vocab_size,
         width,
-        math.gcd(heads, width),
-        blocks,
-        layers,
-        shapes,
-        multiplied,
+        math.gcd(heads_of(module), width),
+        *repeated_layers(module),
+        {name: parameter.shape for name, parameter in trained.items()},
+        sum(parameter.numel() for parameter in trained.values() if parameter.ndim == 2 and id(parameter) not in tables),
         token_bytes,
         is_random,
+        tuple(watcher.written_out),
+        watcher.has_kinks,
+        {name: Parameter(p.shape, roles[name], name in trained) for name, p in module.named_parameters()},
+        type(module).__name__,
+        fault,
+        watcher.compares_tokens,
+        is_alike and len(trained) == len(roles),
+        signature,
     )
-    widest = [part for part in module.modules() if isinstance(part, nn.Linear) and part.out_features == vocab_size]
-    roles = roles_in(module, widest[-1] if widest else None)
-    parameters = {name: Parameter(p.shape, roles[name], name in shapes) for name, p in module.named_parameters()}
-    return Facts(calling, *found, tuple(watcher.written_out), watcher.has_kinks, parameters)
+
+
+def _roles(module: nn.Module, multiplied: list[int], vocab_size: int) -> dict[str, Role]:
+    """A matrix that no matmul takes is a table, and the last with a row for each token is the head."""
+    roles, named = roles_in(module, None), dict(module.named_parameters())
+    by_address = {parameter.untyped_storage().data_ptr(): name for name, parameter in named.items()}
+    names = [by_address[address] for address in multiplied if address in by_address]
+    roles |= {name: "embedding" for name, role in roles.items() if role == "matrix" and name not in names}
+    if names and roles[names[-1]] == "matrix" and max(named[names[-1]].shape) >= vocab_size:
+        roles[names[-1]] = "head"
+    return roles
+
+
+@torch.no_grad()
+def _fault(module: nn.Module, calling: Calling, place: str) -> str:
+    """It draws the matrices that start at zero, which would hide attention."""
+    for parameter in module.parameters():
+        if parameter.ndim == 2 and not parameter[-1].any():
+            parameter.normal_(0, 0.02)
+    tokens = _tokens(_LENGTHS[1])
+    logits = calling.logits(module, tokens).float()
+
+    def moves(changed: tuple[int, int], watched: tuple[int, slice]) -> bool:
+        other = tokens.clone()
+        other[changed] = other[changed] % 7 + 1
+        return bool((calling.logits(module, other) - logits)[watched].abs().max() > 1e-5 * logits.std())
+
+    where = f" at {place}" * bool(place)
+    if moves((0, 0), (1, slice(None))):
+        return (
+            f"Your model attends across the batch{where}: one row's tokens change another's logits. "
+            "Give nn.TransformerEncoderLayer or nn.MultiheadAttention batch_first=True."
+        )
+    if moves((0, -1), (0, slice(-1))):
+        return (
+            f"Your model sees the future{where}: a token changes the logits before it, so its loss would fall "
+            "and its text be noise. Give attention a causal mask."
+        )
+    return ""
 
 
 def _tokens(length: int) -> Tensor:
     return 1 + torch.arange(2 * length).view(2, length) % 7
-
-
-def _attribute(module: nn.Module, names: tuple[str, ...]) -> int | None:
-    holders = (
-        holder
-        for part in module.modules()
-        for holder in (part, getattr(part, "config", None), getattr(part, "cfg", None))
-    )
-    values = (getattr(holder, name, None) for holder in holders for name in names)
-    return next((value for value in values if type(value) is int), None)
 
 
 @torch.no_grad()
@@ -154,13 +215,25 @@ class _Watcher(TorchDispatchMode):
         super().__init__()
         self.path, self.length = recipe.path, length
         self.written_out: dict[str, None] = {}
-        self.has_kinks = False
+        self.multiplied: dict[int, None] = {}  # the addresses of matmuls' operands, in order
+        self.has_kinks, self.compares_tokens, self.attends_at = False, False, ""
+        self.copies: dict[int, tuple[int, Tensor]] = {}  # a cast of a parameter stands for it
 
     def __torch_dispatch__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
-        if function is torch.ops.aten._softmax.default and given[0].shape[-2:] == (self.length, self.length):
-            self.written_out[place_in(self.path, traceback.extract_stack())] = None
-        self.has_kinks |= function.overloadpacket.__name__.rstrip("_") in _KINKED
-        return function(*given, **named or {})
+        name, result = function.overloadpacket.__name__.rstrip("_"), function(*given, **named or {})
+        if name == "_softmax" and given[0].shape[-2:] == (self.length, self.length):
+            self.written_out[_place_here(self.path)] = None
+        if not self.attends_at and ("softmax" in name or "attention" in name):
+            self.attends_at = _place_here(self.path)
+        if name == "_to_copy" and isinstance(given[0], nn.Parameter):
+            self.copies[result.untyped_storage().data_ptr()] = given[0].untyped_storage().data_ptr(), result
+        if name in ("mm", "addmm", "bmm"):
+            for address in (operand.untyped_storage().data_ptr() for operand in given[-2:]):
+                self.multiplied[self.copies.get(address, (address,))[0]] = None
+        self.has_kinks |= name in _KINKED
+        if name in ("eq", "ne", "gt", "ge", "lt", "le") and given[0].dtype == torch.long:
+            self.compares_tokens |= given[0].numel() == 2 * self.length
+        return result
 
 
 def _token_bytes(module: nn.Module, calling: Calling, context: int) -> int:
@@ -177,13 +250,3 @@ def _token_bytes(module: nn.Module, calling: Calling, context: int) -> int:
 
     curve = np.polyfit(_LENGTHS, [kept(length) for length in _LENGTHS], 2)
     return max(1, round(float(np.polyval(curve, context)) / context))
-
-
-def _repeated(module: nn.Module) -> tuple[str, int]:
-    lists = {
-        name: part
-        for name, part in module.named_modules()
-        if isinstance(part, nn.ModuleList | nn.Sequential) and len({type(child) for child in part}) == 1
-    }
-    name = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()), default="")
-    return name, len(lists[name]) if name else 1

@@ -1,7 +1,7 @@
 """A user's module behind the few methods that our trainers and the gate call on a model."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tenfold.model.operations import summed_cross_entropy
 from tenfold.model.own.config import OpaqueConfig
 from tenfold.model.own.source import construct, explained
+from tenfold.model.own.widening import convert, in_fp64
 
 
 class OpaqueModel(nn.Module):
@@ -24,28 +25,33 @@ class OpaqueModel(nn.Module):
         super().__init__()
         torch.backends.mha.set_fastpath_enabled(False)  # it is for inference, is not traceable, and would run unchecked
         self.config, self.facts, self.path = config, config.facts, config.recipe.path
-        self.inner = construct(config.recipe, seed=0).to(device, dtype).train(config.with_dropout)
+        self.inner = construct(config.recipe, 0, undrawn=self.facts.draws_only_weights).train(config.with_dropout)
+        self.precision: Callable[[], AbstractContextManager[None]] = in_fp64 if dtype == torch.float64 else nullcontext
+        convert(self.inner, device, dtype, lambda: self.plain(torch.ones(1, 3, dtype=torch.long, device=device)))
         for name, parameter in self.inner.named_parameters():
             parameter.requires_grad_(name in self.facts.shapes)
             if name in weights:
                 parameter.detach().copy_(weights[name])
-        for part in self.inner.modules():  # tensors that were never registered as buffers
-            for name, value in vars(part).items():
-                if isinstance(value, Tensor):
-                    vars(part)[name] = value.to(device, dtype if value.is_floating_point() else None)
         self.run: Callable[..., Tensor] = self.plain
+        self.loss: Callable[..., Tensor] = summed_cross_entropy
 
     def lowered(self, lower: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> "OpaqueModel":
-        """From now on it runs what a backend makes of `plain`."""
-        self.run = lower(self.plain)
+        """From now on it runs what a backend makes of it. Blocks are lowered alone, so that like ones compile once."""
+        for block in self.blocks:
+            block.forward = lower(block.forward)
+        if self.blocks:
+            self.loss = lower(summed_cross_entropy)
+        else:
+            self.run = lower(self.plain)
         return self
 
     def recomputing(self) -> "OpaqueModel":
         """With activation checkpointing. Their code calls its blocks itself, so there is no way in but `forward`."""
+        options = {"use_reentrant": False, "preserve_rng_state": self.facts.is_random}
+        if self.precision is in_fp64:
+            options["context_fn"] = lambda: (nullcontext(), in_fp64())  # type: ignore[assignment]
         for block in self.blocks:
-            block.forward = partial(
-                checkpoint, block.forward, use_reentrant=False, preserve_rng_state=self.facts.is_random
-            )
+            block.forward = partial(checkpoint, block.forward, **options)
         return self
 
     @property
@@ -57,8 +63,9 @@ class OpaqueModel(nn.Module):
 
     def plain(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """The logits, or with targets the summed loss."""
-        logits = self.facts.calling.logits(self.inner, tokens)
-        return logits if targets is None else summed_cross_entropy(logits, targets)
+        with self.precision():
+            logits = self.facts.calling.logits(self.inner, tokens)
+        return logits if targets is None else self.loss(logits, targets)
 
     def hidden(self, tokens: Tensor, token_keys: None = None) -> Tensor:
         return tokens

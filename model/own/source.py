@@ -1,20 +1,21 @@
 """Running the user's file. Only a file that the user has named is ever imported: a checkpoint holds just its name."""
 
-import ast
-import functools
 import hashlib
-import importlib.util
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tenfold.errors import UserError, require
+from tenfold.model.own.arguments import constants_among, find_factory, parsed, with_config
+from tenfold.model.own.importing import imported, package_of
 
 _named: dict[str, Path] = {}
 
@@ -43,11 +44,21 @@ def named_file(name: str) -> Path:
     return _named[name]
 
 
+def _sources_near(path: Path) -> list[Path]:
+    """The file and those that it may import: the ones beside it, or its whole package."""
+    package = package_of(path)
+    return sorted(
+        other for other in (package.rglob("*.py") if package else path.parent.glob("*.py")) if other.is_file()
+    )
+
+
 def fingerprint(path: Path) -> str:
-    """Of the file and the ones beside it, which it may import."""
-    return hashlib.sha256(
-        b"".join(other.read_bytes() for other in sorted(path.parent.glob("*.py")) if other.is_file())
-    ).hexdigest()[:16]
+    return hashlib.sha256(b"".join(other.read_bytes() for other in _sources_near(path))).hexdigest()[:16]
+
+
+def _place_here(path: Path) -> str:
+    """The user's line that is running now."""
+    return place_in(path, traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1])
 
 
 def place_in(path: Path, frames: list[traceback.FrameSummary]) -> str:
@@ -77,57 +88,39 @@ def explained(path: Path, doing: str, fix: str) -> Iterator[None]:
         raise UserError(f"Your model failed {doing} at {place} ({type(error).__name__}: {cause}). {fix}") from None
 
 
-@functools.cache
-def _imported(path: Path, version: str) -> Any:
-    spec = importlib.util.spec_from_file_location(f"own_model_{version}_{len(sys.modules)}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    with explained(
-        path, "as it was imported", 'Fix that, or move a training script\'s work under `if __name__ == "__main__":`.'
-    ):
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # not from a cached .pyc, which an edit may outrun
-    return module
+class _Undrawn(TorchDispatchMode):
+    """Zeros where a parameter would be drawn, which takes seconds for a large model."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
+        if function.overloadpacket.__name__ in ("uniform_", "normal_") and isinstance(given[0], nn.Parameter):
+            return given[0].zero_()
+        return function(*given, **named or {})
 
 
-def _factory(recipe: Recipe) -> Any:
-    module = _imported(recipe.path, fingerprint(recipe.path))
-    own = {name: item for name, item in vars(module).items() if getattr(item, "__module__", None) == module.__name__}
-    classes = [name for name, item in own.items() if isinstance(item, type) and issubclass(item, nn.Module)]
-    name = recipe.factory or (classes[0] if len(classes) == 1 else "")
-    require(
-        callable(getattr(module, name, None)),
-        f"Set own.factory to the class or function in {recipe.path.name} that makes the whole model. "
-        f"It defines: {', '.join(own) or 'none'}.",
-    )
-    return getattr(module, name)
+def _namespace(recipe: Recipe) -> tuple[ModuleType, dict[str, Any]]:
+    """The file, and the arguments that are left for its factory."""
+    version, named = fingerprint(recipe.path), parsed(recipe.arguments)[1]
+    fix = 'Fix that, or move a training script\'s work under `if __name__ == "__main__":`.'
+    with torch.random.fork_rng([]), explained(recipe.path, "as it was imported", fix):
+        file = imported(recipe.path, version)
+        constants = constants_among(file, find_factory(file, recipe.path, recipe.factory), named)
+        file = imported(recipe.path, version, repr(constants)) if constants else file
+    return file, {name: value for name, value in named.items() if name not in constants}
 
 
-def _arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
-    try:
-        call = ast.parse(f"call({text})", mode="eval").body
-        assert isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
-        return [*map(ast.literal_eval, call.args)], {
-            str(word.arg): ast.literal_eval(word.value) for word in call.keywords
-        }
-    except (SyntaxError, ValueError, AssertionError):
-        raise UserError(
-            f'own.arguments={text} cannot be read. Give plain values, as in "own.arguments=width=512, layers=20", '
-            "or write a function that makes the model."
-        ) from None
-
-
-def construct(recipe: Recipe, seed: int) -> nn.Module:
-    """On the CPU, in fp32."""
-    factory, (given, named) = _factory(recipe), _arguments(recipe.arguments)
+def construct(recipe: Recipe, seed: int, undrawn: bool = False) -> nn.Module:
+    """On the CPU, with its parameters in fp32."""
+    (file, named), given = _namespace(recipe), parsed(recipe.arguments)[0]
+    factory = find_factory(file, recipe.path, recipe.factory)
     with torch.random.fork_rng([]), explained(recipe.path, "as it was made", "Check own.factory and own.arguments."):
         torch.default_generator.manual_seed(seed)
-        module = factory(*given, **named)
+        with _Undrawn() if undrawn else nullcontext():
+            module = factory(*given, **with_config(file, factory, given, named))
     require(
         isinstance(module, nn.Module),
         f"{factory.__name__} gives a {type(module).__name__}. Name one that gives an nn.Module.",
     )
     if hasattr(getattr(module, "config", None), "use_cache"):  # transformers would fill a cache that nothing reads
         module.config.use_cache = False
-    return module.to("cpu", torch.float32)
+    is_fp32 = all(parameter.dtype == torch.float32 for parameter in module.parameters())
+    return module.cpu() if is_fp32 else module.cpu().float()  # `to` would drop a complex table's imaginary part
