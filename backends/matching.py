@@ -14,7 +14,7 @@ _Rest = ParamSpec("_Rest")
 _Result = TypeVar("_Result")
 
 
-def adapted(backend: Backend, config: object, fuse_attention: bool = False) -> Backend:
+def adapted(backend: Backend, config: object, fuse_attention: bool | None = False) -> Backend:
     """The backend for this model, or for none. It refuses by name a switch that it has not declared."""
     if isinstance(config, OpaqueConfig):
         return (backend_info(backend.name).for_opaque or OpaqueBackend)(backend, fuse_attention)

@@ -41,7 +41,7 @@ class BackendInfo:
     is_baseline: bool = False  # it stays put, and is never advised
     in_first_run: bool = False  # compared by `tenfold` with no keys
     fuses_opaque_attention: bool = False  # under own.fuse_attention
-    for_opaque: Callable[[Any, bool], Any] | None = None  # the backend for an opaque model; unset: on PyTorch's kernels
+    for_opaque: Callable[[Any, Any], Any] | None = None  # the backend for an opaque model; unset: on PyTorch's kernels
     obstacles: tuple[str, Callable[[Any], Obstacles]] | None = None  # for stage=ops: a title, and how to find them
 
     def require_switches(self, config: ModelConfig) -> None:

@@ -32,7 +32,8 @@ class Plan:
 
 def make_plan(arguments: Arguments) -> Plan:
     ConfigStore.instance().store("schema", default_sections())
-    _cached_compose.cache_clear()
+    if arguments.config_dir:  # the user's own files may have changed
+        _cached_compose.cache_clear()
     try:
         with initialize_config_module("tenfold.conf", version_base="1.3"):
             return _whole_plan(arguments)
@@ -69,9 +70,8 @@ def _plan(arguments: Arguments) -> Plan:
     cells, trees = [], []
     for combination in itertools.product(*map(_spellings, overrides)):
         config = _compose(list(combination), arguments.config_dir)
-        composed = cast(
-            dict[str, Any], OmegaConf.to_container(OmegaConf.masked_copy(config, _own_keys(config)), resolve=True)
-        )
+        own = config if "hydra" not in config else OmegaConf.create(_tree(config))
+        composed = cast(dict[str, Any], OmegaConf.to_container(own, resolve=True))
         chose_model = any(key.partition(".")[0] == "model" for key in keys)
         chose_model |= composed.get("model") != default_sections()["model"]
         for texts in itertools.product(*arguments.texts.values()):
@@ -81,9 +81,13 @@ def _plan(arguments: Arguments) -> Plan:
     return Plan(cells, arguments.multirun or bool(swept) or len(cells) > 1, shown)
 
 
+_parser = functools.cache(OverridesParser.create)
+
+
+@functools.lru_cache(maxsize=1024)
 def _parse(text: str) -> Override:
     try:
-        return OverridesParser.create().parse_overrides([text])[0]
+        return _parser().parse_overrides([text])[0]
     except HydraException:
         raise UserError(f"Hydra cannot read {text}. Check it, or put its value in quotes: KEY='\"VALUE\"'.") from None
 
@@ -116,7 +120,8 @@ def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
     config = _cached_compose(*extra, *groups)
     if not (values := [text for text in overrides if text.lstrip("+").partition("=")[0] not in GROUPS]):
         return config
-    known = list(_dotted_keys(OmegaConf.to_container(OmegaConf.masked_copy(config, _own_keys(config)))))
+    tree = _tree(config)
+    known = list(_dotted_keys(tree))
     for text in values:
         key = text.lstrip("+~").partition("=")[0]
         if key not in known and not key.startswith("hydra"):
@@ -124,7 +129,19 @@ def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
                 options = ", ".join(name for name in known if name.startswith("backend.") and name != "backend.name")
                 raise UserError(f"backend={config.backend.name} has no key {key}. Its keys: {options or 'none'}.")
             raise unknown_key(key, known)
-    return _cached_compose(*extra, *groups, *(text.lstrip("+") for text in values))
+    if any(text.startswith(("~", "hydra", "+hydra")) for text in values):
+        return _cached_compose(*extra, *groups, *(text.lstrip("+") for text in values))
+    # As Hydra would set them, without reading every file again.
+    config = OmegaConf.create(tree)
+    for override in map(_parse, values):
+        OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
+    return config
+
+
+def _tree(config: DictConfig) -> dict[str, Any]:
+    """Our own keys, with nothing resolved."""
+    whole = cast(dict[str, Any], OmegaConf.to_container(config))
+    return {key: whole[key] for key in _own_keys(config)}
 
 
 def _dotted_keys(tree: Any, prefix: str = "") -> Iterator[str]:

@@ -111,10 +111,6 @@ class Settings:
             not (self.own.file and self.model),
             "own.file takes the place of model. Leave the model keys out, and use own.arguments.",
         )
-        require(
-            not (self.own.file and self.optimizer.matrices == "muon"),
-            "Muon must know which matrices are a block's, so it takes only our model. Unset optimizer.matrices.",
-        )
 
     @property
     def ranks(self) -> Ranks | None:

@@ -15,9 +15,11 @@ from tenfold.model.config import ModelConfig
 from tenfold.model.huggingface import read_config
 from tenfold.model.huggingface.files import CONFIG, weight_files
 from tenfold.model.own.config import AnyConfig, OpaqueConfig
+from tenfold.model.recognition.weight_map import Recognition
 from tenfold.model.resolving import Resolved, resolve_huggingface, resolve_opaque, stored_config
 from tenfold.model.weights import Weights, check_weights, read_tensors
 from tenfold.pipeline.qa.template import Template
+from tenfold.pipeline.tokens.importing import tokenizer_file
 from tenfold.pipeline.tokens.tokenizer import FILE_NAME, Tokenizer
 
 FORMAT_VERSION = 3
@@ -50,11 +52,19 @@ class Lineage:
     base: str | None = None  # the fingerprint of the weights it started from
     template: Template | None = None
     matrices: str = "adamw"  # their update rule, which decides the moments that are stored
+    # Of a user's model that runs as ours, which `model` then is. It is stored as theirs, so every backend resumes it.
+    recognition: Recognition | None = field(default=None, kw_only=True, compare=False)
+
+    @property
+    def stored(self) -> "Lineage":
+        return replace(self, model=self.recognition.theirs, recognition=None) if self.recognition else self
 
 
 def save_checkpoint(
     folder: Path, lineage: Lineage, progress: Progress, state: TrainState, tokenizer: Tokenizer
 ) -> None:
+    if known := lineage.recognition:
+        state = replace(state, weights=known.to_theirs(state.weights), moments=known.moments_to_theirs(state.moments))
     for name, tensor in (*state.weights.items(), *state.moments.items()):
         # One pass and no copy: a sum is finite only if every term is.
         require(
@@ -69,7 +79,7 @@ def save_checkpoint(
             save_file(dict(state.moments), draft / OPTIMIZER, metadata={"format": "pt"})
             tokenizer.save(draft)
             content = {
-                **asdict(lineage),
+                **{key: value for key, value in asdict(lineage.stored).items() if key != "recognition"},
                 **asdict(progress),
                 "optimizer": {name: getattr(state, name) for name in ("updates", "loss_scale", "updates_at_scale")},
                 "tokenizer": tokenizer.fingerprint,
@@ -159,15 +169,20 @@ class Checkpoint:
         )
         return tokenizer
 
+    def recognized(self, recognition: Recognition | None) -> "Checkpoint":
+        """One of a user's model, read as ours."""
+        if recognition is None or recognition.theirs.differences(self.lineage.stored.model):
+            return self
+        return replace(self, lineage=replace(self.lineage, model=recognition.config, recognition=recognition))
+
     def weights(self) -> Weights:
-        if self.imported:
-            return self.imported.read_weights(self.folder)
-        weights = self._tensors(MODEL)
-        check_weights(self.model, weights)
-        return weights
+        weights = self.imported.read_weights(self.folder) if self.imported else self._tensors(MODEL)
+        check_weights(self.lineage.stored.model, weights)
+        return known.to_ours(weights) if (known := self.lineage.recognition) else weights
 
     def train_state(self) -> TrainState:
-        return TrainState(self.weights(), self._tensors(OPTIMIZER), **self.optimizer)
+        moments, known = self._tensors(OPTIMIZER), self.lineage.recognition
+        return TrainState(self.weights(), known.moments_to_ours(moments) if known else moments, **self.optimizer)
 
     def _tensors(self, name: str) -> Weights:
         path = self.folder / name
@@ -179,30 +194,24 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class OwnWeights(Checkpoint):
-    """A user's own safetensors file, under any name, with their tokenizer. `folder` is that file."""
+    """A user's own weights file, under any name, with their tokenizer. `folder` is that file."""
 
     tokenizer_path: Path = Path()
 
     @classmethod
     def of(cls, path: Path, model: OpaqueConfig | Resolved, tokenizer: str | None) -> "OwnWeights":
         resolved = model if isinstance(model, Resolved) else resolve_opaque(model)
-        with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
+        beside = [path.with_name(name) for name in (FILE_NAME, "vocab.json") if path.with_name(name).is_file()]
         require(
-            is_safetensors,
-            f"{path} is not safetensors, and pickled weights are never read. Use safetensors.torch.save_model.",
-        )
-        beside = path.with_name(FILE_NAME)
-        require(
-            bool(tokenizer) or beside.is_file(),
-            f"There is no {beside}. Set data.tokenizer to your model's {FILE_NAME}.",
+            bool(tokenizer or beside),
+            f"There is no {path.with_name(FILE_NAME)}. Set data.tokenizer to your model's tokenizer.",
         )
         return cls(
             path,
             Lineage("imported", resolved.config, 0, "", ""),
             Progress(),
             imported=resolved,
-            tokenizer_path=Path(tokenizer or beside).expanduser(),
+            tokenizer_path=tokenizer_file(tokenizer or str(beside[0])),
         )
 
     @property

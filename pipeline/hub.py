@@ -1,6 +1,5 @@
 """A model on the Hugging Face hub, by its name."""
 
-import re
 from pathlib import Path
 
 from tenfold.console import say
@@ -8,12 +7,8 @@ from tenfold.errors import UserError
 from tenfold.model.huggingface import read_config
 from tenfold.model.huggingface.files import CONFIG, INDEX, WEIGHTS
 from tenfold.pipeline.checkpoint import EXPORTED
+from tenfold.pipeline.tokens.importing import is_hub_name as is_hub_name
 from tenfold.pipeline.tokens.tokenizer import FILE_NAME
-
-
-def is_hub_name(asked: str) -> bool:
-    """OWNER/NAME, unless OWNER is a folder here: a mistyped path should not be sent anywhere."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", asked)) and not Path(asked).parent.exists()
 
 
 def download(name: str) -> Path:

@@ -25,6 +25,7 @@ from tenfold.pipeline.corpus.workers import clean_chunk, map_chunks, tokenize_ch
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.interrupts import StoppedError, deferred_signals
 from tenfold.pipeline.tokens.current import current_dataset, hold, is_token_folder, tokens_root
+from tenfold.pipeline.tokens.importing import tokenizer_file
 from tenfold.pipeline.tokens.shards import MANIFEST, SPLITS, Manifest, ShardWriter, TokenSet, dtype_for
 from tenfold.pipeline.tokens.tokenizer import Tokenizer
 
@@ -131,7 +132,7 @@ def _corpus_files(corpus: Path, workdir: Path) -> list[Path]:
 
 
 def _given_tokenizer(data: DataConfig) -> Tokenizer | None:
-    return Tokenizer.load(Path(data.tokenizer).expanduser()) if data.tokenizer else None
+    return Tokenizer.load(tokenizer_file(data.tokenizer)) if data.tokenizer else None
 
 
 def _settings(data: DataConfig, corpus_key: str) -> dict[str, Any]:

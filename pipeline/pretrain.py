@@ -1,6 +1,7 @@
 """The pretrain stage: next-token training on prepared shards."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from tenfold.console import say
 from tenfold.errors import require
 from tenfold.model.config import round_up
 from tenfold.model.own.config import AnyConfig
+from tenfold.model.recognition.weight_map import Recognition
 from tenfold.model.weights import initial_weights
 from tenfold.pipeline import sample
 from tenfold.pipeline.checkpoint import Checkpoint, Lineage
@@ -76,9 +78,19 @@ def fit_vocabulary(model: AnyConfig, tokens: TokenSet) -> AnyConfig:
     return model.holding(tokens.tokenizer.size)
 
 
+def _model_from(base: Checkpoint, run: RunFolder) -> AnyConfig:
+    """A run goes on as its Hugging Face model was imported then, when one with some biases got all of them."""
+    held = run.latest() if base.imported and not base.model.code_version() and not base.lineage.recognition else None
+    return (
+        replace(held.model, context=base.model.context)
+        if held and held.lineage.base == base.fingerprint
+        else base.model
+    )
+
+
 def pretraining_job(
     run: RunFolder,
-    start: AnyConfig | Checkpoint,
+    start: AnyConfig | Recognition | Checkpoint,
     tokens: TokenSet,
     train: TrainConfig,
     optimizer: OptimizerConfig,
@@ -86,18 +98,22 @@ def pretraining_job(
 ) -> Job:
     """A job for `training.loop.train`, from seeded weights or from a checkpoint's."""
     base = start if isinstance(start, Checkpoint) else None
-    model = start.model if isinstance(start, Checkpoint) else fit_vocabulary(start, tokens)
-    if base and base.imported and (held := run.latest()) and held.lineage.base == base.fingerprint:
-        # It goes on as it was imported then, when a model with some biases got all of them.
-        model = replace(held.model, context=model.context) if type(held.model) is type(model) else model
+    if isinstance(start, Checkpoint):
+        model, known, first_weights = _model_from(start, run), start.lineage.recognition, start.weights
+    elif isinstance(start, Recognition):
+        fit_vocabulary(start.theirs, tokens)  # which refuses what it cannot hold
+        model, known, first_weights = start.config, start, partial(start.first_weights, seed)
+    else:
+        model, known = fit_vocabulary(start, tokens), None
+        first_weights = partial(initial_weights, model, seed)
+        if model != start:
+            say(f"model.vocab_size is raised to {model.vocab_size:,} to hold the tokenizer.")
     if base:
         require(
             base.tokenizer().fingerprint == tokens.tokenizer.fingerprint,
             f"{base.folder} uses another tokenizer than the one that {tokens.manifest.source} was prepared with. "
             f"Prepare the corpus again with data.tokenizer={base.folder}",
         )
-    elif model != start:
-        say(f"model.vocab_size is raised to {model.vocab_size:,} to hold the tokenizer.")
     data = TextWindows(tokens, model.context, train.tokens_per_step, seed, bool(train.benchmark_seconds))
     if len(data.validation) < 2:
         say("The corpus has no validation split, so there will be no validation loss and no best checkpoint.")
@@ -111,10 +127,11 @@ def pretraining_job(
             tokens.manifest.source,
             base.fingerprint if base else None,
             matrices=optimizer.matrices,
+            recognition=known,
         ),
         tokens.tokenizer,
         data,
-        base.weights if base else lambda: initial_weights(model, seed),
+        first_weights,
         train,
         optimizer,
         default_epochs=_SAMPLE_EPOCHS if tokens.manifest.source == sample.LABEL else 1,

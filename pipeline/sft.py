@@ -99,6 +99,7 @@ def fine_tuning(
             None if own else base.fingerprint,
             template,
             optimizer.matrices,
+            recognition=base.lineage.recognition,
         ),
         tokenizer,
         data,

@@ -8,9 +8,11 @@ from pathlib import Path
 from tenfold import storage
 from tenfold.console import say
 from tenfold.errors import UserError, require
+from tenfold.model.huggingface.files import CONFIG
 from tenfold.model.own.config import AnyConfig
 from tenfold.pipeline import hub
-from tenfold.pipeline.checkpoint import MODEL, Checkpoint, Lineage
+from tenfold.pipeline.checkpoint import MODEL, STATE, Checkpoint, Lineage
+from tenfold.pipeline.tokens.importing import tokenizer_file
 from tenfold.pipeline.tokens.tokenizer import Tokenizer
 
 DEFAULT_RUN = "default"
@@ -54,7 +56,7 @@ class RunFolder:
                 storage.remove_folder(folder)
 
     def check_same(self, held: Lineage, asked: Lineage) -> None:
-        differences = held.model.differences(asked.model)[:3]
+        differences = held.stored.model.differences(asked.stored.model)[:3]
         if held.seed != asked.seed:
             differences.append(f"seed is {held.seed}, not {asked.seed}")
         if held.matrices != asked.matrices:
@@ -91,6 +93,12 @@ def find_checkpoint(
         require(
             path.exists(),
             f"checkpoint={asked} does not exist. Give latest, best, a checkpoint's folder, or OWNER/NAME on the hub.",
+        )
+        require(
+            path.is_dir()
+            or any(path.with_name(name).exists() for name in (STATE, CONFIG, "export.json"))
+            or _STEP_FOLDER.fullmatch(path.parent.name) is not None,
+            f"{path} has no model beside it. If these are your own model's weights, set own.file to its code.",
         )
         path = path if path.is_dir() else path.parent
         return RunFolder(path).latest() or Checkpoint.open(path, imported_context)
@@ -139,7 +147,7 @@ def announce(checkpoint: Checkpoint, asked_model: AnyConfig | None, tokenizer: s
         )
     require(
         tokenizer is None
-        or Tokenizer.load(Path(tokenizer).expanduser()).fingerprint == checkpoint.tokenizer().fingerprint,
+        or Tokenizer.load(tokenizer_file(tokenizer)).fingerprint == checkpoint.tokenizer().fingerprint,
         f"{checkpoint.folder} was trained with another tokenizer than {tokenizer}. Leave data.tokenizer out.",
     )
     say(f"Using checkpoint {checkpoint.folder} (model {checkpoint.model.name}).")

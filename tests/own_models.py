@@ -72,6 +72,17 @@ class Heads(nn.Module):
         return {"logits": self.head(x)}
 
 
+class Losing(Multihead):
+    """It computes its own loss, repeats its positions for each row, and fills a strided tensor."""
+
+    def forward(self, tokens, targets=None):
+        x = self.embedding(tokens) + self.positions[:, : tokens.size(1)].repeat(len(tokens), 1, 1)
+        x = x.new_empty_strided(x.shape, x.stride()).copy_(x[..., :8].repeat(1, 1, 2))
+        if targets is None:
+            return self.head(x[:, -1:]), None
+        return (logits := self.head(x)), F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
 def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -85,3 +96,12 @@ def llama():
 
     sizes = {"hidden_size": WIDTH, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, max_position_embeddings=24, num_hidden_layers=2, **sizes))
+
+
+def qwen3():
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    sizes |= {"head_dim": 16, "rope_scaling": rope | {"original_max_position_embeddings": 256}}
+    return Qwen3ForCausalLM(Qwen3Config(vocab_size=VOCAB, max_position_embeddings=512, num_hidden_layers=2, **sizes))

@@ -28,6 +28,7 @@ from tenfold.pipeline.tokens.tokenizer import Tokenizer
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 EXAMPLE, MODELS = ROOT / "docs/examples/own_model.py", ROOT / "tests/own_models.py"
 HOME = [f"own.file={EXAMPLE}", "own.factory=HomeGPT", "own.arguments=width=32, max_len=48", "device=cpu"]
+OPAQUE = [*HOME, "own.recognize=false"]
 FORMS = [
     "HomeGPT",
     "Encoder",
@@ -83,7 +84,7 @@ def test_onnx_passes_the_gate(form, precision):
 
 @slow
 @needs_max
-@pytest.mark.parametrize("form", ["HomeGPT", "Encoder", "gpt2", "llama"])
+@pytest.mark.parametrize("form", ["HomeGPT", "Encoder", "gpt2", "llama", "Losing"])
 def test_max_has_a_rule_for_every_operation(form):
     from max.graph import DeviceRef
 
@@ -156,6 +157,24 @@ def test_the_gate_refuses_a_swap_whose_mask_was_not_causal():
     assert failures(config, works=["train"]) == set() and "logits" in failures(config, fuse=True, works=["train"])
 
 
+@slow
+def test_attention_is_fused_by_default_only_where_the_gate_agrees_and_no_mask_reads_the_tokens(cli):
+    def provider(flaw):
+        keys = f"own.file={ROOT / 'tests/home_models.py'}", f"own.arguments=qkv='module', flaw={flaw!r}"
+        record = cli("stage=pretrain", "device=cpu", "train.steps=1", "train.save=false", *keys).record
+        assert record.gate == "pass" and record.metrics["mismatch"]
+        return record.provider
+
+    assert "2 attention layers swapped" in provider("clamp") and "as it is written" in provider("window")
+    assert model("Heads").facts.compares_tokens is False
+    padded = resolve_own(OwnSettings(str(ROOT / "tests/home_models.py"), arguments="flaw='padding mask'")).config
+    assert padded.facts.compares_tokens
+
+
+def test_muon_takes_an_opaque_model():
+    assert failures(model("Multihead"), works=["train"], matrices="muon") == set()
+
+
 @pytest.fixture
 def theirs(tmp_path):
     """Weights and a tokenizer as the user's own script left them."""
@@ -176,21 +195,22 @@ def test_their_weights_write_what_their_module_does(cli, theirs):
 
 
 @slow
-def test_their_weights_go_through_every_stage_to_a_standalone_export(cli, theirs, tmp_path):
+@pytest.mark.parametrize("keys", [HOME, OPAQUE], ids=["recognised", "opaque"])
+def test_their_weights_go_through_every_stage_to_a_standalone_export(cli, theirs, tmp_path, keys):
     short = ["train.steps=4", "sft.scored_examples=2", "sft.max_answer_tokens=2"]
-    first = cli("stage=pretrain", *HOME, *short, "checkpoint=my model.safetensor")
-    assert "unfused at own_model.py:23" in first.err and first.record.gate == "pass"
-    assert cli("stage=profile", *HOME).record.raw["parts"]["GEMM"] > 0
+    first = cli("stage=pretrain", *keys, *short, "checkpoint=my model.safetensor")
+    assert first.record.gate == "pass" and ("2 attention layers swapped" in first.record.provider) == (keys is OPAQUE)
+    assert cli("stage=profile", *keys).record.raw["parts"]["GEMM"] > 0
     (tmp_path / "qa.csv").write_text("question,answer\n" + "".join(f"cat {n}?,mat\n" for n in range(20)))
-    cli("stage=sft", *HOME, *short, "data.qa=qa.csv")
-    answer = cli("stage=infer", *HOME, "infer.prompt=cat 3?", "infer.max_new_tokens=5").out
-    cli("stage=export", *HOME, "infer.max_new_tokens=5")
+    cli("stage=sft", *keys, *short, "data.qa=qa.csv")
+    answer = cli("stage=infer", *keys, "infer.prompt=cat 3?", "infer.max_new_tokens=5").out
+    cli("stage=export", *keys, "infer.max_new_tokens=5")
     runner = [sys.executable, "runs/export/fp32/generate.py", "cat 3?"]
     assert subprocess.run(runner, capture_output=True, text=True, check=True).stdout == answer
 
 
 def test_a_resumed_run_with_dropout_ends_with_the_same_bits(cli, tmp_path):
-    same = ["stage=pretrain", *HOME, "gate.enabled=false", "train.decay=constant", "train.warmup_steps=0"]
+    same = ["stage=pretrain", *OPAQUE, "gate.enabled=false", "train.decay=constant", "train.warmup_steps=0"]
     cli(*same, "train.steps=4", "run=whole")
     for steps in (2, 4):
         cli(*same, f"train.steps={steps}", "run=broken")
@@ -233,7 +253,7 @@ def test_ops_finds_nothing_in_our_model(cli):
     [
         (["own.file=none.py"], "not a Python file"),
         (["own.factory=HomeGPT"], "Set own.file too"),
-        ([f"own.file={EXAMPLE}"], "It defines: SelfAttention, Block, HomeGPT"),
+        ([f"own.file={MODELS}"], "It defines: Encoder, Multihead, Heads"),
         ([*HOME, "model=14m"], "takes the place of model"),
         ([*HOME, "own.arguments=width=open('x')"], "Give plain values"),
         ([*HOME, "own.arguments=depth=3"], "unexpected keyword argument 'depth'"),
@@ -241,7 +261,7 @@ def test_ops_finds_nothing_in_our_model(cli):
         ([*HOME, "own.arguments=vocab_size=300"], "Your model has 300 logits"),
         ([*HOME, "own.factory=Block", "own.arguments=8, 2, 0.0", "own.context=8"], "must take token ids"),
         (["own.file=script.py"], "failed as it was imported at script.py:2 (FileNotFoundError"),
-        ([*HOME, "checkpoint=script.py"], "pickled weights are never read"),
+        ([*HOME, "checkpoint=script.py"], "cannot be read as weights"),
         (
             [*HOME, "own.arguments=width=16, max_len=48", "checkpoint=my model.safetensor"],
             "is not what your model makes",

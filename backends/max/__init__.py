@@ -172,11 +172,14 @@ class MaxBackend:
     @lowering
     def trainer(self, config: ModelConfig, state: TrainState, spec: TrainerSpec) -> Trainer:
         runtime = self._runtime(config, "train")
-        from tenfold.backends.max.running.runtime import Runtime
         from tenfold.backends.max.running.trainer import MaxTrainer
 
-        muon = Runtime(self.precompile_muon(), self.device) if spec.optimizer.matrices == "muon" else None
-        return MaxTrainer(runtime, config, state, spec, muon)
+        return MaxTrainer(runtime, config, state, spec, self._muon(spec))
+
+    def _muon(self, spec: TrainerSpec) -> "Runtime | None":
+        from tenfold.backends.max.running.runtime import Runtime
+
+        return Runtime(self.precompile_muon(), self.device) if spec.optimizer.matrices == "muon" else None
 
     @lowering
     def evaluator(self, config: ModelConfig, weights: Weights) -> Evaluator:
@@ -229,7 +232,7 @@ class MaxOpaqueBackend(MaxBackend):
         runtime = self._runtime(config, "train")
         from tenfold.backends.max.running.opaque_trainer import OpaqueTrainer
 
-        return OpaqueTrainer(runtime, config, state, spec)
+        return OpaqueTrainer(runtime, config, state, spec, self._muon(spec))
 
     def evaluator(self, config: Any, weights: Weights) -> Any:
         runtime = self._runtime(config, "train")

@@ -1,4 +1,4 @@
-"""An opaque model on PyTorch's kernels. It names no operations, and offers no blocks to reuse and no cache."""
+"""An opaque model on PyTorch's kernels. It names no operations, and has no cache."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tenfold.backends.hardware.device import DTYPES
+from tenfold.backends.hardware.device import DTYPES, is_out_of_memory
 from tenfold.backends.interface import Backend as Backend
 from tenfold.backends.interface import Decoder, Evaluator, Trainer, TrainerSpec, TrainState, Work
-from tenfold.backends.opaque.compiling import lowered, survey, waits_for_host
+from tenfold.backends.opaque.compiling import _any_weights, lowered, measured_token_bytes, survey, waits_for_host
 from tenfold.backends.opaque.running import OpaqueTrainer, RecomputingDecoder
 from tenfold.backends.pytorch.evaluator import TorchEvaluator
 from tenfold.backends.pytorch.trainer import StepStyle
 from tenfold.backends.registry import backend_info
 from tenfold.errors import UnsupportedError, require
 from tenfold.model.own.config import OpaqueConfig as OpaqueConfig
-from tenfold.model.weights import Weights, build_model, initial_weights
+from tenfold.model.weights import Weights, build_model
 
 
 def opaque_activation_bytes(config: Any, precision: str, checkpointing: bool) -> int:
@@ -31,16 +31,30 @@ class OpaqueBackend:
     """`naive` runs the model as it is written, `eager` adds 16 bits and fused AdamW, and `compile` adds Inductor."""
 
     quantized = False
+    loss_bytes_per_logit = 12  # beside the logits: their fp32 log-softmax, and the gradients of both
 
-    def __init__(self, base: Any, fuse: bool) -> None:
+    def __init__(self, base: Any, fuse: bool | None) -> None:
+        """With `fuse` unset, it swaps the attention that it can, until a gate refuses that."""
         is_baseline = backend_info(base.name).is_baseline
         if getattr(base, "attention", "auto") != "auto" and not is_baseline:
             raise UnsupportedError("backend.attention is for our model. Unset it; own.fuse_attention=true swaps yours.")
         self.base, self.name, self.device, self.precision = base, base.name, base.device, base.precision
-        self.fuse = fuse and not is_baseline
+        self.fuse = False if is_baseline else fuse
         self.style: StepStyle = getattr(base, "style", StepStyle())
         self.autocast = self.precision
         self._waits: bool | None = None
+        self._has_fused = False
+        self._token_bytes: dict[object, int] = {}
+
+    def _fuses(self, config: Any) -> bool:
+        if self.fuse is None:
+            self._has_fused = bool(config.unfused_at) and survey(config).fusable > 0
+        return self._has_fused if self.fuse is None else self.fuse
+
+    def give_up_fusing(self) -> bool:
+        """Whether that was its own choice, so that another try may pass."""
+        was_open, self.fuse = self.fuse is None and self._has_fused, self.fuse or False
+        return was_open
 
     def check(self, work: Work) -> None:
         self.base.check(work)
@@ -54,7 +68,7 @@ class OpaqueBackend:
             if breaks
             else "Inductor"
         )
-        if not self.fuse:
+        if not self._fuses(config):
             return f"{engine}, attention as it is written"
         require(
             (layers := survey(config).fusable) > 0,
@@ -72,17 +86,36 @@ class OpaqueBackend:
 
     def _captures(self, config: Any) -> bool:
         if self.style.captured and self._waits is None:
-            self._waits = waits_for_host(
-                build_model(config, initial_weights(config, 0), self.device.torch), self.device.torch
-            )
+            self._waits = waits_for_host(_any_weights(config, self.device.torch), self.device.torch)
         return self.style.captured and not self._waits
 
     def activation_bytes(self, config: Any, checkpointing: bool) -> int:
-        return opaque_activation_bytes(config, self.precision, checkpointing)
+        """Measured on a GPU, before Inductor, which only keeps less."""
+        estimate = opaque_activation_bytes(config, self.precision, checkpointing)
+        if not self.device.is_gpu or checkpointing:
+            return estimate
+        if (key := (config, self._fuses(config))) not in self._token_bytes:
+            try:
+                kept = measured_token_bytes(
+                    self._lowered(_any_weights(config, self.device.torch), False), self.device, self.autocast
+                )
+                self._token_bytes[key] = (
+                    int(kept * (1 + 1 / config.layers)) + self.loss_bytes_per_logit * config.vocab_size
+                )
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._token_bytes[key] = estimate  # two rows are too many
+            self.device.release()
+        return self._token_bytes[key]
+
+    def _lowered(self, model: Any, inductor: bool) -> Any:
+        if not (fuse := self._fuses(model.config)) and not inductor:
+            return model
+        return model.lowered(partial(lowered, inductor=inductor, fuse=fuse, on_gpu=self.device.is_gpu))
 
     def _model(self, config: Any, weights: Weights) -> Any:
-        model: Any = build_model(config, weights, self.device.torch)
-        return model.lowered(partial(lowered, inductor=self.style.compiled, fuse=self.fuse, on_gpu=self.device.is_gpu))
+        return self._lowered(build_model(config, weights, self.device.torch), self.style.compiled)
 
     def training_model(self, config: Any, state: TrainState, spec: TrainerSpec) -> tuple[Any, StepStyle]:
         model = self._model(config, state.weights)

@@ -41,7 +41,10 @@ class ParallelBackend:
         self.base.style = replace(base.style, captured=False)  # the engines' hooks run on the host
         self.ranks, self.engine, self.offload = ranks, engine, offload
         self.name, self.device, self.precision = base.name, base.device, base.precision
-        self.fuse = getattr(base, "fuse", False)
+
+    @property
+    def fuse(self) -> bool | None:
+        return getattr(self.base, "fuse", False)
 
     @property
     def state_share(self) -> float:

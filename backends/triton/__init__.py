@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from tenfold.backends.triton.matmuls import Matmuls
 
 
-def _for_opaque(backend: "TritonBackend", fuse: bool) -> Backend:
+def _for_opaque(backend: "TritonBackend", fuse: bool | None) -> Backend:
     from tenfold.backends.triton.opaque import TritonOpaqueBackend
 
     return TritonOpaqueBackend(backend, fuse)

@@ -39,7 +39,9 @@ class _Trainer(OpaqueTrainer):
 
 
 class TritonOpaqueBackend(OpaqueBackend):
-    def __init__(self, base: Any, fuse: bool) -> None:
+    loss_bytes_per_logit = 4
+
+    def __init__(self, base: Any, fuse: bool | None) -> None:
         super().__init__(base, fuse)
         self.interpreted, self.autocast = base.interpreted, base.base
         self.style = StepStyle(captured=base.captured, compiled=base.device.is_gpu)
@@ -47,7 +49,7 @@ class TritonOpaqueBackend(OpaqueBackend):
     def check(self, work: Work) -> None:
         if self.precision == "fp8" or self.base.quantized:
             raise UnsupportedError(
-                "FP8 and int8 need our model's layers. For your own, unset precision and backend.int8."
+                "FP8 and int8 need our model's layers. If yours is opaque, unset precision and backend.int8."
             )
         super().check(work)
 

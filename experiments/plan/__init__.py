@@ -32,7 +32,7 @@ def run_plan(cell: Cell) -> None:
     model, tokens = settings.new_model, find_tokens(settings.data, cell.workdir)
     step = settings.train.tokens_per_step or DEFAULT_SEQUENCES * model.context
     train = replace(settings.train, tokens_per_step=step, benchmark_seconds=settings.plan.seconds)
-    job = pretraining_job(cell.run, model, tokens, train, settings.optimizer, settings.seed)
+    job = pretraining_job(cell.run, cell.recognition or model, tokens, train, settings.optimizer, settings.seed)
     cell.note_model(job.model)
     steps = train.steps or math.ceil(_budget(job) / step)
     cell.workdir.mkdir(parents=True, exist_ok=True)
@@ -41,7 +41,9 @@ def run_plan(cell: Cell) -> None:
     hours = run_seconds(sample, steps, train) / 3600
     record.set_rate(sample.rate)
     record.tokens_per_step, record.peak_gib = step, sample.memory_gib
-    record.metrics = {"tokens": steps * step, "hours": hours} | {k: v for k, v in asdict(sample).items() if k != "rate"}
+    record.metrics |= {"tokens": steps * step, "hours": hours} | {
+        k: v for k, v in asdict(sample).items() if k != "rate"
+    }
     flops, traffic = job.model.flops_per_token() * steps * step, _bytes_per_flop(cell, job.model, sample)
     rows = [_projected(card, cell, job.model, card.hours(flops, traffic)) for card in cards]
     record.raw["projected"] = rows

@@ -200,14 +200,23 @@ def _payback(quoted: Race, records: Sequence[Record]) -> Finding:
     return Finding(topic, f"{starts} It is ahead of eager after {steps:,} steps.")
 
 
+def _model_keys(record: Record) -> list[str]:
+    own = record.config.get("own") or {}
+    if not own.get("file"):
+        return [f"model={record.model}"]
+    typed = {key: value for key, value in own.items() if value is not None and (key, value) != ("recognize", True)}
+    return [f"own.{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in typed.items()]
+
+
 def _command(race: Race) -> Finding:
     """Of paths that tie, the one that needs least."""
     _, best = _ends(race)
     order = [info.name for info in sorted(all_backends(), key=lambda info: info.is_baseline)]
     tied = [record for record in race.counted if Ratio(best, record).is_tie and record.backend in order] or [best]
     choice = min(tied, key=lambda r: (bool(r.variant), order.index(r.backend) if r.backend in order else 0, -speed(r)))
-    words = ["tenfold", "stage=pretrain", f"model={choice.model}", f"backend={choice.backend}"]
+    words = ["tenfold", "stage=pretrain", *_model_keys(choice), f"backend={choice.backend}"]
     words.append(f"precision={choice.precision}")
+    words += [f"memory_gib={cap:g}"] if (cap := choice.config.get("memory_gib")) else []
     words += ["optimizer.matrices=muon"] * with_muon(choice)
     options = choice.config.get("backend_options", {})
     changed = [word.partition("=")[0] for word in choice.variant.split()]

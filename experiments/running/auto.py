@@ -30,7 +30,7 @@ def resolved(cell: Cell) -> Settings:
     device = open_device(settings.device, settings.memory_gib)
     device.release()
     work = [trial.stage, asdict(trial.new_model), settings.precision, settings.memory_gib, options.among]
-    work += [trial.train.tokens_per_step, trial.train.activation_checkpointing, settings.own.fuse_attention]
+    work += [trial.train.tokens_per_step, trial.train.activation_checkpointing, asdict(settings.own)]
     work += [settings.optimizer.matrices]
     key = storage.digest([work, device.name, source_fingerprint(), versions(), kernel_switches()])
     path, name = storage.cache_folder() / "auto" / f"{key}.json", None

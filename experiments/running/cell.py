@@ -14,6 +14,7 @@ from tenfold.backends.hardware.device import GIB, open_device
 from tenfold.backends.hardware.ranks import Ranks, join
 from tenfold.backends.interface import Backend, Shape, Work, ranks_of
 from tenfold.backends.matching import adapted
+from tenfold.backends.opaque import OpaqueBackend
 from tenfold.backends.parallel import ParallelBackend
 from tenfold.backends.registry import backend_info
 from tenfold.console import say
@@ -23,8 +24,10 @@ from tenfold.experiments.gate.memo import GateMemo
 from tenfold.experiments.records import Record
 from tenfold.experiments.records.meter import Meter, find_sensors
 from tenfold.experiments.records.timing import median_rate
+from tenfold.experiments.running.recognizing import recognition_for
 from tenfold.experiments.settings import Settings
-from tenfold.model.own.config import AnyConfig
+from tenfold.model.own.config import AnyConfig, OpaqueConfig
+from tenfold.model.recognition import Recognition
 from tenfold.model.weights import Weights, initial_weights
 from tenfold.pipeline.checkpoint import STATE, Checkpoint, OwnWeights
 from tenfold.pipeline.interrupts import StoppedError
@@ -56,6 +59,11 @@ def _device_of(ranks: Ranks, asked: str) -> str:
     return asked if asked == "cpu" or not torch.cuda.is_available() else f"cuda:{ranks.local_rank}"
 
 
+def _opaque_backend(backend: Backend) -> OpaqueBackend | None:
+    inner = backend.base if isinstance(backend, ParallelBackend) else backend
+    return inner if isinstance(inner, OpaqueBackend) else None
+
+
 @dataclass
 class Cell:
     """The record is filled as the work goes, so that a failure still leaves what was known."""
@@ -70,12 +78,27 @@ class Cell:
         return Path(self.settings.workdir).expanduser()
 
     @cached_property
+    def recognition(self) -> Recognition | None:
+        return recognition_for(self.settings, self.record)
+
+    @property
+    def new_model(self) -> AnyConfig:
+        return self.recognition.config if self.recognition else self.settings.new_model
+
+    @property
+    def _fuses(self) -> bool | None:
+        """None leaves it to the backend, which only a gate may do."""
+        settings = self.settings
+        is_gated = settings.gate.enabled or settings.stage == "verify"
+        return None if settings.own.fuse_attention is None and is_gated else bool(settings.own.fuse_attention)
+
+    @cached_property
     def backend(self) -> Backend:
         settings, ranks = self.settings, self.settings.ranks
         device = open_device(_device_of(ranks, settings.device) if ranks else settings.device, settings.memory_gib)
         self.record.device, self.meter = device.name, Meter(find_sensors(device), device, ranks.size if ranks else 1)
         backend = create_backend(settings.backend, device, settings.precision, **settings.backend_options)
-        backend = adapted(backend, settings.asked_model, settings.own.fuse_attention)
+        backend = adapted(backend, self.recognition.config if self.recognition else settings.asked_model, self._fuses)
         self.record.device, self.record.precision = backend.device.name, backend.precision
         if ranks:
             backend = ParallelBackend(backend, ranks, settings.train.parallel or "ddp", settings.train.cpu_offload)
@@ -105,24 +128,24 @@ class Cell:
         else:
             checkpoint = find_checkpoint(self.workdir, asked, stages, run, self.settings.imported_context)
         announce(checkpoint, model, tokenizer)
-        return checkpoint
+        return checkpoint.recognized(self.recognition)
 
     def chosen_model(self) -> AnyConfig:
         """For a stage that needs no weights: the named checkpoint's model, or else a new one. The record notes it."""
-        config = self.checkpoint(("pretrain", "sft")).model if self.settings.checkpoint else self.settings.new_model
+        config = self.checkpoint(("pretrain", "sft")).model if self.settings.checkpoint else self.new_model
         self.note_model(config)
         return config
 
     def note_model(self, config: AnyConfig) -> None:
-        self.record.model, self.record.context = config.name, config.context
-        self.record.config["model"] = asdict(config)
-        places = config.unfused_at
-        if (
-            places
-            and not self.settings.own.fuse_attention
-            and self.settings.stage in ("verify", "plan", "pretrain", "profile")
-        ):
-            say(f"Attention is unfused at {', '.join(places)}. own.fuse_attention=true swaps in a fused one.")
+        """A user's model is recorded as theirs however it runs, so that its rows stand beside its own `naive`."""
+        named = self.recognition.theirs if self.recognition else config
+        self.record.model, self.record.context = named.name, named.context
+        self.record.config["model"] = asdict(named)
+        could_fuse = self._fuses is False and not backend_info(self.settings.backend).is_baseline
+        if could_fuse and config.unfused_at and self.settings.stage in ("verify", "plan", "pretrain", "profile"):
+            say(
+                f"Attention is unfused at {', '.join(config.unfused_at)}. own.fuse_attention=true swaps in a fused one."
+            )
 
     def note_provider(self, config: AnyConfig, work: Work) -> None:
         """The first work that is named is the record's."""
@@ -145,9 +168,16 @@ class Cell:
         settings, record, verifying = self.settings, self.record, self.settings.stage == "verify"
         self.backend.check(work)
         backend_info(self.backend.name).require_switches(config.sizes)
+        is_first = not record.provider
         self.note_provider(config, work)
+        fault = config.facts.fault if isinstance(config, OpaqueConfig) else ""
         if not (verifying or settings.gate.enabled):
+            if fault:
+                say(f"Caution: {fault}")
             return
+        if fault:
+            record.gate = "fail"
+            raise GateFailedError(fault)
         quick = not verifying if settings.gate.quick is None else settings.gate.quick
         checkpointing = settings.train.activation_checkpointing and work == "train"
         matrices = settings.optimizer.matrices if work == "train" else "adamw"
@@ -177,6 +207,11 @@ class Cell:
                 first_weights=first_weights,
             )
             memo.remember(result)
+        if not result.passed and (opaque := _opaque_backend(self.backend)) and opaque.give_up_fusing():
+            say("With fused attention your model fails the gate, so its attention stays as it is written.")
+            record.provider = "" if is_first else record.provider
+            self.gate(config, work, shapes, first_weights)
+            return
         record.gate_results.append(asdict(result))
         record.gate = "pass" if result.passed else "fail"
         record.gate_scope = "quick" if record.gate_scope == "quick" else result.scope  # the weakest of its gates

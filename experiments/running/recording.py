@@ -29,6 +29,11 @@ def start_record(settings: Settings) -> Record:
             if settings.own.fuse_attention and backend_info(settings.backend).fuses_opaque_attention
             else {}
         )
+        changed |= (
+            {"opaque": True}
+            if settings.own.file and not settings.own.recognize and not backend_info(settings.backend).is_baseline
+            else {}
+        )
         label = " ".join(key if value is True else f"{key}={value}" for key, value in changed.items())
         record.backend, record.variant = settings.backend, settings.variant or label
         record.model = settings.model.name if settings.model else ""

@@ -55,7 +55,17 @@ def run_sweep(cells: Sequence[Settings]) -> int:
             if record.status == "ok" and "checkpoint" in record.metrics:
                 sources.setdefault((settings.model, settings.stage), Path(record.metrics["checkpoint"]))
     say(f"\n{comparison_text(records)}\nAll records are in {results_dir(cells[0]) / 'summary.csv'}.")
+    if cells[0].experiment == "verdict":
+        _say_verdict(records)
     return int(any(record.status in ("failed", "incorrect") for record in records))
+
+
+def _say_verdict(records: Sequence[Record]) -> None:
+    from tenfold.experiments.report.verdict import verdict  # it loads matplotlib
+
+    for topic, text, command in verdict(records):
+        if not text.startswith("Unmeasured") or "Mojo" in topic or "MAX" in topic:
+            say(f"\n{topic}\n  {text}" + f"\n  {command}" * bool(command))
 
 
 def _measure(

@@ -32,7 +32,7 @@ def run_evaluate(cell: Cell) -> None:
     cell.note_peak()
     record.set_rate(median_rate(sizes, seconds))
     record.tokens_per_step = max(sizes)
-    record.metrics = {"data": validation.name, "targets": validation.targets, "validation_loss": loss}
+    record.metrics |= {"data": validation.name, "targets": validation.targets, "validation_loss": loss}
     cell.note_sensors(ended - sum(seconds), ended, record.tokens_per_s)
     say(f"Validation loss {loss:.4f}, on {validation.targets:,} tokens of {validation.name}.")
 

@@ -34,7 +34,7 @@ def run_infer(cell: Cell) -> None:
     seconds = [taken for reply in replies for taken in reply.token_seconds[1:]]
     record.set_rate(median_rate([1] * len(seconds), seconds))
     record.tokens_per_step = 1
-    record.metrics = {
+    record.metrics |= {
         "checkpoint": str(checkpoint.folder),
         "startup_seconds": responder.startup_seconds,
         "prompt_tokens": sum(reply.prompt_tokens for reply in replies),

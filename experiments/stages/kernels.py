@@ -48,7 +48,7 @@ def chosen_cases(cell: Cell, config: ModelConfig, on_gpu: bool) -> list[Case]:
 
 
 def run_kernels(cell: Cell) -> None:
-    backend, record, config = cell.backend, cell.record, cell.settings.new_model.sizes
+    backend, record, config = cell.backend, cell.record, cell.new_model.sizes
     device, precision = backend.device, backend.precision
     cell.note_model(cell.settings.new_model)
     cases = chosen_cases(cell, config, device.is_gpu)
@@ -66,7 +66,7 @@ def run_kernels(cell: Cell) -> None:
     record.provider = "; ".join(dict.fromkeys(result.kernel for result in results))
     record.raw["kernels"] = [asdict(result) for result in results]
     best = max((r.flops / min(r.seconds) for r in results if r.seconds), default=0)
-    record.metrics = {"gemm_tflops": best / 1e12, "bandwidth_gb_per_s": bandwidth(device) / 1e9}
+    record.metrics |= {"gemm_tflops": best / 1e12, "bandwidth_gb_per_s": bandwidth(device) / 1e9}
     wrong = dict.fromkeys(f"{result.kernel} in {result.case}" for result in results if not result.correct)
     record.gate, record.gate_scope = "fail" if wrong else "pass", "kernels"
     if wrong:

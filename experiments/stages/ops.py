@@ -22,6 +22,7 @@ def _unfused(config: AnyConfig) -> Obstacles:
 
 def run_ops(cell: Cell) -> None:
     config = cell.chosen_model()
+    config = cell.recognition.theirs if cell.recognition else config  # their code is what it is asked about
     cell.record.provider = "Traced, not run"
     config = config if config.code_version() else config.for_checking(1)  # all of our layers are alike
     checks = {f"{info.obstacles[0]}, on {info.name}": info.obstacles[1] for info in all_backends() if info.obstacles}

@@ -6,6 +6,7 @@ from tenfold.console import say
 from tenfold.experiments.running.cell import Cell
 from tenfold.experiments.stages import Stage
 from tenfold.model.own.config import AnyConfig
+from tenfold.model.recognition import Recognition
 from tenfold.pipeline import prepare
 from tenfold.pipeline.checkpoint import Checkpoint
 from tenfold.pipeline.pretrain import pretraining_job
@@ -15,9 +16,10 @@ from tenfold.pipeline.tokens.current import hold
 def run_pretrain(cell: Cell) -> None:
     settings, data = cell.settings, cell.settings.data
     cell.backend.check("train")  # before hours of preparing
-    start: AnyConfig | Checkpoint = settings.new_model
+    start: AnyConfig | Recognition | Checkpoint = cell.recognition or settings.new_model
     if settings.checkpoint in ("latest", "best") and (own := cell.run.latest()):
-        start = own.model  # the run resumes; what was latest when it began no longer is
+        # The run resumes; what was latest when it began no longer is.
+        start = own.recognized(cell.recognition).lineage.recognition or own.model
     elif settings.checkpoint:
         start = cell.checkpoint(("pretrain",))
         data = replace(data, tokenizer=data.tokenizer or str(start.tokenizer_source))

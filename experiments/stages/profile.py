@@ -76,6 +76,7 @@ def run_profile(cell: Cell) -> None:
     backend.check("train")
     tokens, on_gpu = find_tokens(settings.data, cell.workdir), backend.device.is_gpu
     config = fit_vocabulary(settings.new_model, tokens)
+    config = cell.recognition.config if cell.recognition else config
     data = TextWindows(tokens, config.context, settings.train.tokens_per_step, settings.seed, may_repeat=True)
     cell.note_model(config)
     require_room_for_state(backend, config, settings.optimizer)
@@ -112,7 +113,7 @@ def run_profile(cell: Cell) -> None:
     with storage.atomic(trace) as draft:
         profiler.export_chrome_trace(str(draft))
     total, record.tokens_per_step = sum(parts.values()), data.tokens_per_step
-    record.metrics = {"step_seconds": total, "trace": trace.name}
+    record.metrics |= {"step_seconds": total, "trace": trace.name}
     if parts["attention"] and "unfused" not in record.provider:  # where it has no kernel of its own
         record.metrics["attention_bound"] = total / (total - parts["attention"])
     record.raw = {

@@ -18,7 +18,7 @@ def run_sft(cell: Cell) -> None:
     if own:
         announce(own, settings.asked_model, settings.data.tokenizer)
     namesake = settings.run if settings.run and run_folder(cell.workdir, "pretrain", settings.run).latest() else None
-    base = own or cell.checkpoint(("pretrain",), namesake)
+    base = own.recognized(cell.recognition) if own else cell.checkpoint(("pretrain",), namesake)
     tuning = sft.fine_tuning(cell.run, base, examples, settings.sft, settings.train, settings.optimizer, settings.seed)
     record.metrics["skipped"] = tuning.skipped
     if settings.sft.score_before and not own and (scores := _score(cell, base, tuning, "_before")):
@@ -26,7 +26,7 @@ def run_sft(cell: Cell) -> None:
     result = cell.train(tuning.job, hold_data=lambda: examples.save(held_examples_path(cell.workdir)))
     if result.stopped_by or result.checkpoint is None:
         return
-    tuned = Checkpoint.open(result.checkpoint)
+    tuned = Checkpoint.open(result.checkpoint).recognized(cell.recognition)
     if scores := _score(cell, tuned, tuning):
         loss = tuned.progress.validation_loss
         say(f"Held out: loss {'unmeasured' if loss is None else f'{loss:.4f}'}; {scores}.")

@@ -94,18 +94,16 @@ def _inspect(recipe: Recipe, asked: int | None) -> Facts:
         module = construct(recipe, seed=0)
         is_alike = constants_digest(module) == constants
         facts = _measured(recipe, module.eval(), calling, context, is_alike, signature)
-    parameters = {
-        name: parameter._replace(shape=tuple(parameter.shape)) for name, parameter in facts.parameters.items()
-    }  # type: ignore[arg-type]
-    remember(signature, "facts", asdict(replace(facts, shapes={}, parameters=parameters)))
+    parameters = {name: (tuple(shape), *rest) for name, (shape, *rest) in facts.parameters.items()}
+    remember(signature, "facts", asdict(replace(facts, shapes={}, parameters={})) | {"parameters": parameters})
     return facts
 
 
 def _from_json(stored: dict[str, Any]) -> Facts:
     parameters = {name: Parameter(torch.Size(shape), *rest) for name, (shape, *rest) in stored["parameters"].items()}
     shapes = {name: parameter.shape for name, parameter in parameters.items() if parameter.is_trained}
-    typed = {"calling": Calling(**stored["calling"]), "written_out": tuple(stored["written_out"])}
-    return Facts(**stored | typed | {"parameters": parameters, "shapes": shapes})
+    typed: dict[str, Any] = {"calling": Calling(**stored["calling"]), "written_out": tuple(stored["written_out"])}
+    return replace(Facts(**stored | typed), parameters=parameters, shapes=shapes)
 
 
 @torch.enable_grad()

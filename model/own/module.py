@@ -47,9 +47,9 @@ class OpaqueModel(nn.Module):
 
     def recomputing(self) -> "OpaqueModel":
         """With activation checkpointing. Their code calls its blocks itself, so there is no way in but `forward`."""
-        options = {"use_reentrant": False, "preserve_rng_state": self.facts.is_random}
+        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": self.facts.is_random}
         if self.precision is in_fp64:
-            options["context_fn"] = lambda: (nullcontext(), in_fp64())  # type: ignore[assignment]
+            options["context_fn"] = lambda: (nullcontext(), in_fp64())
         for block in self.blocks:
             block.forward = partial(checkpoint, block.forward, **options)
         return self

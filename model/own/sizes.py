@@ -47,12 +47,12 @@ def _named_lengths(module: nn.Module, arguments: Mapping[str, Any]) -> Iterator[
 
 def _table_lengths(module: nn.Module) -> Iterator[int]:
     """Of a square mask, or else of a table with a row for each position."""
-    tokens, *others = [part for part in module.modules() if isinstance(part, nn.Embedding)] or [None]
-    tables = [holder[name] for holder, name in constants_of(module)] + [part.weight for part in others if part]
+    embeddings = [part for part in module.modules() if isinstance(part, nn.Embedding)]
+    tables = [holder[name] for holder, name in constants_of(module)] + [part.weight for part in embeddings[1:]]
     tables += [parameter for parameter in module.parameters() if parameter.ndim == 3]
     shapes = [table.squeeze().shape for table in tables if table.squeeze().ndim == 2]
     yield from (rows for rows, columns in shapes if rows == columns)
-    yield from (rows for rows, _ in shapes if tokens is None or rows != tokens.num_embeddings)
+    yield from (rows for rows, _ in shapes if not embeddings or rows != embeddings[0].num_embeddings)
 
 
 def context_of(module: nn.Module, arguments: Mapping[str, Any]) -> int:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -25,7 +26,7 @@ def _read_state_dict(path: Path) -> Mapping[str, Tensor]:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     try:
-        content = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+        content: Any = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # an unpickler raises whatever the bytes lead it to
         held = re.search(r"GLOBAL (\S+)", str(error))
         cause = (

@@ -46,7 +46,7 @@ def _rows(subject: Subject, tokens: Tensor, qkv: Stage, out: Stage) -> list[Tens
     for codes in (torch.ones_like(numbers), numbers):
         planted = qkv.weight.unstack(_TINY * codes[:, None] * first / first.square().sum(), shapes)
         for name in kept:
-            subject.weights[name].copy_(planted.get(name, 0))
+            subject.weights[name].copy_(planted.get(name, torch.zeros(())))
         subject.run(tokens, trace := Trace(subject, records=True, until=out.weight.names[0]))
         seen.append([side[:, 0] for side in _operands(stages_of(trace.events)[1][0], len(qkv.input))])
     for name, weight in kept.items():

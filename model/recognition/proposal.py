@@ -155,11 +155,9 @@ class _Reader:
 
     def embedding(self, side: int) -> Tensor | None:
         """Gives the fixed table of positions, if there is no learned one. Two whole contexts tell it from the scale."""
-        subject, (table, *others) = self.subject, self.opening.of("tokens") or [None]
-        if table is None or others:
-            raise MismatchError(
-                "it does not start from one table of tokens", (others or self.stages[0].events)[0].place
-            )  # type: ignore[union-attr]
+        subject, tables = self.subject, self.opening.of("tokens")
+        expect(len(tables) == 1, "it does not start from one table of tokens", tables[-1].place if tables else "")
+        (table,) = tables
         self.sources["embedding.weight"], self.switches["padding_token"] = Source((table.name,)), table.detail
         streams, rows = [], []
         for seed in (1, 2):
@@ -214,7 +212,8 @@ class _Reader:
 
     def config(self, width: int) -> ModelConfig:
         """With only the switches that it needs, so that it shares a preset's builds."""
-        theirs, switches = self.subject.config, {"heads": 1} | self.switches
+        theirs = self.subject.config
+        switches: dict[str, Any] = {"heads": 1, **self.switches}
         biases = {key: value for key, value in switches.items() if key.endswith("_bias") and key != "head_bias"}
         bias = switches["mlp_bias"]
         switches |= {key: None if value == bias else value for key, value in biases.items()} | {"bias": bias}
@@ -222,9 +221,9 @@ class _Reader:
         switches |= {
             key: value or None for key, value in switches.items() if key.endswith("_dropout") and key != "mlp_dropout"
         }
-        sizes = {"width": width, "context": theirs.context, "vocab_size": theirs.vocab_size}
+        switches |= {"width": width, "context": theirs.context, "vocab_size": theirs.vocab_size}
         try:
-            config = ModelConfig(theirs.name, len(self.stages) // 4, **sizes, **switches)
+            config = ModelConfig(theirs.name, len(self.stages) // 4, **switches)
         except UserError as error:
             raise MismatchError(f"it has no config of ours: {error}") from None
         usual = replace(config, mlp_width=None)

@@ -222,6 +222,7 @@ class Subject:
             logits = self.config.facts.calling.logits(self.module, tokens)
             if oddity := trace.mark_of(logits).oddity:
                 raise oddity
+            expect(training or not trace.rates, "its dropout acts in evaluation too")
             expect(list(_other_generators()) == drawn, "it draws from Python's or NumPy's generator")
             return logits
         return torch.empty(0)
@@ -229,4 +230,4 @@ class Subject:
 
 def _other_generators() -> Iterator[object]:
     yield random.getstate()
-    yield repr(np.random.get_state()[1:3])
+    yield repr(np.random.get_state())

@@ -61,7 +61,7 @@ class Recognition:
         return self.to_ours(initial_weights(self.theirs, seed))
 
     def moments_to_ours(self, moments: Weights) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for kind, own in _by_kind(moments).items():
             held = {name: source for name, source in self.sources.items() if source.names[0] in own}
             found |= {f"{kind}/{name}": source.stack(own) for name, source in held.items()}

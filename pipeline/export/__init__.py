@@ -24,13 +24,13 @@ class ExportConfig:
     dir: str | None = None  # unset: workdir/export/<weights>
     weights: str | None = None  # fp32, fp16 or int8; unset: `precision`, or else fp32
     max_loss_change: float = 0.01  # as a share of PyTorch's validation loss
-    format: str = "onnx"  # or huggingface
+    format: str = "onnx"  # huggingface, or own for a model from own.file
 
     def __post_init__(self) -> None:
-        require_choice("export.format", self.format, ("onnx", "huggingface"))
+        require_choice("export.format", self.format, ("onnx", "huggingface", "own"))
         require(
             self.format == "onnx" or self.weights in (None, "fp32"),
-            f"export.format=huggingface writes fp32. Leave export.weights={self.weights} out, or export to ONNX.",
+            f"export.format={self.format} writes fp32. Leave export.weights={self.weights} out, or export to ONNX.",
         )
         require_choice("export.weights", self.weights or "fp32", ("fp32", "fp16", "int8"))
         require_positive("export.", self, "max_loss_change")

@@ -43,6 +43,7 @@ def train(
         )
         if latest:
             job.run.check_same(latest.lineage, job.lineage)
+            latest = latest.recognized(job.lineage.recognition)
         progress = latest.progress if latest else Progress()
         result = TrainResult(progress.step + 1, progress.step, _total_steps(job, progress))
         result.checkpoint = latest.folder if latest else None

@@ -150,7 +150,11 @@ class Session:
             state = self.fitted.trainer.state()
         else:
             saved = result.checkpoint
-            state = Checkpoint.open(saved).train_state() if saved else TrainState(self.job.starting_weights())
+            state = (
+                Checkpoint.open(saved).recognized(self.lineage.recognition).train_state()
+                if saved
+                else TrainState(self.job.starting_weights())
+            )
         del self.fitted  # there may be no room for two
         self.fitted, self._watch.nans, self._watch.bad = self.refit(state), 0, 0
         self._watch = self._watch if weights_are_good else _DivergenceWatch()

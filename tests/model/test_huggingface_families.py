@@ -13,13 +13,15 @@ from support import random_weights
 from tenfold.errors import UnsupportedError, UserError
 from tenfold.model.config import ModelConfig
 from tenfold.model.huggingface import as_transformers, read_config, read_weights
-from tenfold.model.weights import build_model
+from tenfold.model.weights import build_model, parameter_count
 from tenfold.pipeline.hub import is_hub_name
 
 SIZES = {"vocab_size": 99, "max_position_embeddings": 16, "hidden_size": 32, "intermediate_size": 40}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 OURS = ModelConfig(layers=2, width=32, heads=4, context=16, vocab_size=99, norm_eps=1e-2, rotary_base=50.0)
 ROTARY = replace(OURS, positions="rotary", norm="rmsnorm", kv_heads=2)
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 0.5, "high_freq_factor": 1.5}
+LLAMA3_ROPE["original_max_position_embeddings"] = 12
 TOKENS = torch.arange(32).view(2, 16) * 3
 
 
@@ -50,7 +52,10 @@ def edit_config(folder, changes):
         ("mistral", {"sliding_window": 12}),
         ("qwen2", {}),
         ("qwen3", {}),
+        ("qwen3", {"head_dim": 16}),
+        ("llama", {"rope_scaling": LLAMA3_ROPE, "rope_theta": 50.0}),
         ("arcee", {"mlp_bias": True}),
+        ("arcee", {"hidden_act": "gelu"}),
     ],
 )
 def test_their_sharded_folder_gives_their_logits(tmp_path, kind, options):
@@ -59,11 +64,20 @@ def test_their_sharded_folder_gives_their_logits(tmp_path, kind, options):
     torch.testing.assert_close(our_logits(tmp_path), expected, atol=1e-5, rtol=1e-4)
 
 
+def test_a_bias_that_their_layer_lacks_is_not_there_to_train(tmp_path):
+    theirs = save_theirs(tmp_path, "qwen2")
+    assert parameter_count(read_config(tmp_path)) == sum(parameter.numel() for parameter in theirs.parameters())
+
+
 @pytest.mark.parametrize(
     "config",
     [
         OURS,
         replace(OURS, mlp="relu2", bias=False, tied_embeddings=True),
+        replace(OURS, mlp="gelu_exact", qkv_bias=False, attention_scale=1.0, dropout=0.1),
+        replace(OURS, mlp="silu", positions="fixed"),
+        replace(ROTARY, mlp="swiglu", bias=False, qkv_bias=True),
+        replace(ROTARY, mlp="relu", bias=False, qkv_bias=True, head_size=12, rotary_factor=8.0, rotary_context=12),
         *(
             replace(ROTARY, mlp=mlp, qk_norm=qk_norm, bias=not qk_norm, tied_embeddings=qk_norm)
             for mlp, qk_norm in itertools.product(("swiglu", "gelu", "relu2"), (False, True))
@@ -88,6 +102,8 @@ def test_our_weights_give_our_logits_there_and_back(tmp_path, config):
         (replace(OURS, qk_norm=True), "model.qk_norm=true"),
         (replace(ROTARY, norm="layernorm"), "model.norm=layernorm with model.positions=rotary"),
         (replace(ROTARY, qk_norm=True), "model.bias=true"),
+        (replace(OURS, post_norm=True), "model.post_norm"),
+        (replace(OURS, attention_scale=0.5), "model.attention_scale=0.5"),
     ],
 )
 def test_our_switch_with_no_equivalent_is_named(config, named):
@@ -98,9 +114,9 @@ def test_our_switch_with_no_equivalent_is_named(config, named):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_parameters": {"rope_type": "llama3"}}, "rope_type=llama3"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type=yarn"),
         ({"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "rope_type=linear"),
-        ({"head_dim": 16}, "head_dim=16"),
+        ({"head_dim": 16}, "has no model.layers.0.self_attn.q_proj.weight"),
         ({"hidden_act": "relu2"}, "hidden_act=relu2"),
         ({"model_type": "bert"}, "describes a bert model"),
         ({"hidden_size": None}, "is not whole"),

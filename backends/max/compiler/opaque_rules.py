@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from max.dtype import DType
-from max.graph import TensorValue, ops
+from max.graph import Dim, TensorValue, ops
 from torch import Tensor
 
 from tenfold.backends.max.compiler.rules import RULES, Result, cast, comparison, elementwise, ours
@@ -48,6 +48,20 @@ def _variance(
     return cast(ops.sum(centred * centred, axis) / count, out.dtype).reshape(out.shape)
 
 
+def _empty(out: Result, *given: Any, **named: Any) -> TensorValue:
+    return RULES[aten.scalar_tensor.default](out, 0)
+
+
+def _repeat(out: Result, x: TensorValue, counts: Sequence[int]) -> TensorValue:
+    """Each axis gets one before it to broadcast along. The result's shape has the counts that are named sizes."""
+    sizes = [Dim(1)] * (len(counts) - x.rank) + list(x.shape)
+    times = [whole if size == 1 else Dim(count) for whole, size, count in zip(out.shape, sizes, counts, strict=True)]
+    spread = x.reshape([size for own in sizes for size in (Dim(1), own)])
+    return ops.broadcast_to(spread, [size for pair in zip(times, sizes, strict=True) for size in pair]).reshape(
+        out.shape
+    )
+
+
 OPAQUE_RULES: dict[Any, Callable[..., Any]] = {
     constant: _constant,
     ours.uniform.default: _uniform,
@@ -55,7 +69,8 @@ OPAQUE_RULES: dict[Any, Callable[..., Any]] = {
     aten.select_scatter.default: _select_scatter,
     aten.var.correction: _variance,
     aten.copy.default: lambda out, old, new: ops.broadcast_to(out.operand(new), out.shape),
-    aten.empty.memory_format: lambda out, *given, **named: RULES[aten.scalar_tensor.default](out, 0),
+    **dict.fromkeys((aten.empty.memory_format, aten.empty_strided.default, aten.new_empty_strided.default), _empty),
+    aten.repeat.default: _repeat,
     aten.erf.default: elementwise(ops.erf),
     aten.log.default: elementwise(ops.log),
     aten.abs.default: elementwise(ops.abs),

@@ -32,8 +32,10 @@ class OpaqueEvaluator(MaxEvaluator):
 
 
 class OpaqueTrainer(FlatState, OpaqueEvaluator):
-    def __init__(self, run: Runtime, config: OpaqueConfig, state: TrainState, spec: TrainerSpec) -> None:
-        FlatState.__init__(self, run, config, state, spec)
+    def __init__(
+        self, run: Runtime, config: OpaqueConfig, state: TrainState, spec: TrainerSpec, muon: Runtime | None = None
+    ) -> None:
+        FlatState.__init__(self, run, config, state, spec, muon)
         OpaqueEvaluator.__init__(self, run, config, self.flat.weights)
         self.sums = run.share([self.flat.gradients[name] for name in config.facts.shapes])
         self._fill("dropping", torch.tensor([float(config.with_dropout)]))

@@ -82,8 +82,9 @@ def _is_target(like: Tensor, target: Tensor) -> Tensor:
     return torch.arange(like.size(1)) == target[:, None]  # an ignored target matches nothing
 
 
-def _nll_loss(logits: Tensor, target: Tensor, weight: None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
-    assert weight is None and reduction == 2, "only the summed loss is lowered"
+def _nll_loss(logits: Tensor, target: Tensor, weight: None, reduction: int, ignored: int) -> Any:
+    if weight is not None or reduction != 2:  # a user's own loss, which nothing reads
+        return NotImplemented
     return -torch.where(_is_target(logits, target), logits, 0).sum(dim=1).sum(), logits.new_zeros(())
 
 

@@ -1,0 +1,58 @@
+"""A checkpoint of a user's model as a file that their own class loads."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from tenfold import storage
+from tenfold.errors import UnsupportedError, UserError
+from tenfold.model.own.config import OpaqueConfig
+from tenfold.model.own.source import construct, explained
+from tenfold.model.weights import build_model, read_tensors
+from tenfold.pipeline.checkpoint import MODEL, Checkpoint
+from tenfold.pipeline.export.checks import LIMITS, Report, WrongExportError, difference, probe_tokens
+from tenfold.pipeline.export.folder import replacing
+
+MARKER, FORMAT_VERSION = "own.json", 1
+_CHECKED_TOKENS = 512
+
+
+@torch.no_grad()
+def export_to_own(checkpoint: Checkpoint, folder: Path) -> Report:
+    """The folder changes only once a new instance of their class has loaded it strictly, and given the same logits."""
+    theirs, known = checkpoint.lineage.stored.model, checkpoint.lineage.recognition
+    if not isinstance(theirs, OpaqueConfig):
+        raise UnsupportedError("export.format=own is for a model from own.file. Use onnx or huggingface.")
+    weights, module = checkpoint.weights(), construct(theirs.recipe, seed=0)
+    for name, weight in (known.to_theirs(weights) if known else weights).items():
+        module.get_parameter(name).copy_(weight)
+    with replacing(folder, MARKER) as draft:
+        try:  # a tied matrix goes under each of its names, which a strict load needs
+            save_file(
+                {name: tensor.contiguous().clone() for name, tensor in module.state_dict().items()}, draft / MODEL
+            )
+        except SafetensorError as error:
+            raise UserError(f"{folder} could not be written ({error}). Free some disk space.") from None
+        tokens, module = probe_tokens(checkpoint)[:, :_CHECKED_TOKENS], construct(theirs.recipe, seed=1).eval()
+        with explained(theirs.recipe.path, "as it loaded the export", "Nothing was replaced."):
+            module.load_state_dict(read_tensors(draft / MODEL), strict=True)
+            logits = theirs.facts.calling.logits(module, tokens)[0]
+        found = difference(
+            tokens.size(1), logits.float(), build_model(checkpoint.model.for_checking(), weights)(tokens)[0].float()
+        )
+        if not found.rms <= LIMITS["fp32"]:
+            raise WrongExportError(
+                f"Loaded into {theirs.name}, the logits differ by {found.rms:.1e}. Nothing was replaced. "
+                "If it draws a table that its state dict lacks, make that a buffer."
+            )
+        checkpoint.tokenizer().save(draft)
+        source = {"stage": checkpoint.lineage.stage, "step": checkpoint.progress.step}
+        template = checkpoint.lineage.template
+        content = {"model": asdict(theirs), "source": source, "template": template and asdict(template)}
+        storage.write_versioned(draft / MARKER, "own", FORMAT_VERSION, content)
+        shutil.copymode(draft / MARKER, draft / MODEL)  # safetensors writes for its owner alone
+    return Report([found], None)
