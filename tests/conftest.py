@@ -1,6 +1,7 @@
 import gc
 import io
 import os
+import re
 import shutil
 import signal
 import sys
@@ -44,6 +45,26 @@ def short_collections():
     gc.unfreeze()
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes a file, or one backend's share of it, since those tests share builds. The longest start first."""
+    groups = {}
+    for item in items:
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("name")
+        is_split = backend in ("max", "compile", "triton") and not item.get_closest_marker("gpu")
+        group = f"{item.path.stem}-{backend}" if is_split else f"{item.path.parent.name}-{item.path.stem}"
+        groups.setdefault(item.name if item.get_closest_marker("gpu") else group, []).append(item)
+    items.clear()
+    for group, own in sorted(groups.items(), key=lambda pair: _expected_cost(*pair), reverse=True):
+        for item in own:
+            item.add_marker(pytest.mark.xdist_group(re.sub(r"\W", "_", group)))
+        items += own
+
+
+def _expected_cost(group, items):
+    return "max" in group, sum(1 + 10 * bool(item.get_closest_marker("slow")) for item in items)
 
 
 def pytest_runtest_setup(item):

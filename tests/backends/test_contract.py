@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
 
-from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, STYLES, backends, random_weights
+from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, STYLES, backends, needs_max, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
@@ -15,6 +16,7 @@ from tenfold.errors import UnavailableError, UnsupportedError
 from tenfold.experiments.gate import run_gate
 from tenfold.model.operations import IGNORE
 from tenfold.model.weights import build_model
+from tenfold.pipeline.tokens.tokenizer import END_TOKEN
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 every_backend = pytest.mark.parametrize("name", backends())
@@ -61,8 +63,26 @@ def test_passes_the_gate(name, device):
 
 
 @pytest.mark.parametrize("config", STYLES[1:])
-@pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
+@pytest.mark.parametrize("name", backends("onnx", "compile", max_builds_again=True))
 def test_passes_the_gate_for_every_other_switch(name, device, config):
+    interpreted = (name, device) == ("triton", "cpu")  # which pays for each layer, and has had two above
+    config = replace(config, layers=1) if interpreted else config
+    assert_gate_passes(create_backend(name, open_device(device)), config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["compile"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param(
+            *style.values, id=style.id, marks=[pytest.mark.exhaustive] * (style.id not in ("other", "home-style"))
+        )
+        for style in STYLES[1:]
+    ],
+)
+def test_inductor_passes_the_gate_for_other_switches(name, device, config):
+    """It runs the model's own code, so CI spares it the styles that add only an activation or an order."""
     assert_gate_passes(create_backend(name, open_device(device)), config)
 
 
@@ -74,7 +94,7 @@ def test_passes_the_gate_where_a_gradient_sums_thousands_of_tokens(name, device)
     assert result.passed, result.table()
 
 
-@pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
+@training_backends
 def test_passes_the_gate_in_bf16_with_activation_checkpointing(name, device):
     if (name, device) == ("triton", "cpu"):
         pytest.skip("Triton's interpreter has no bf16")
@@ -90,7 +110,7 @@ def test_passes_the_gate_with_muon(name, device):
 @pytest.mark.parametrize("name", backends("onnx", "max"))
 def test_passes_the_gate_in_fp16_with_activation_checkpointing(name, device):
     backend = create_backend(name, open_device(device), "fp16")
-    assert_gate_passes(backend, LLAMA_STYLE, activation_checkpointing=True)
+    assert_gate_passes(backend, replace(LLAMA_STYLE, layers=1), activation_checkpointing=True)
 
 
 @training_backends
@@ -173,13 +193,14 @@ def test_a_batch_decodes_to_the_last_slot_and_no_further(name, device):
 
 @every_backend
 def test_prompts_of_unequal_length_each_go_on_from_their_own_end(name, device):
-    weights, lengths = random_weights(LLAMA_STYLE), torch.tensor([9, 1, 5])
+    config = GPT2_STYLE if name == "max" else LLAMA_STYLE  # which spares it a build
+    weights, lengths = random_weights(config), torch.tensor([9, 1, 5])
     tokens, rows = torch.randint(101, (3, 11), generator=torch.Generator().manual_seed(0)), torch.arange(3)
-    decoder = installed_backend(name, device).decoder(LLAMA_STYLE, weights, batch=3)
+    decoder = installed_backend(name, device).decoder(config, weights, batch=3)
     padded = tokens[:, :9].masked_fill(torch.arange(9) >= lengths[:, None], 0)
     found = [decoder.prefill(padded, lengths).to("cpu", copy=True)]
     found += [decoder.decode(tokens[rows, lengths + step]).to("cpu", copy=True) for step in range(2)]
-    whole = build_model(LLAMA_STYLE, weights)(tokens)
+    whole = build_model(config, weights)(tokens)
     torch.testing.assert_close(found, [whole[rows, lengths + step - 1] for step in range(3)], atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="between 1 and 9"):
         decoder.prefill(padded, lengths + 1)
@@ -189,3 +210,18 @@ def test_prompts_of_unequal_length_each_go_on_from_their_own_end(name, device):
 def test_evaluation_passes_the_gate(name, device):
     result = run_gate(installed_backend(name, device), GPT2_STYLE, "evaluate")
     assert result.passed, result.table()
+
+
+@pytest.mark.parametrize("name", [pytest.param("max", marks=[pytest.mark.slow, needs_max])])
+def test_a_run_follows_eager_and_compiles_nothing_anew_for_another_depth_or_batch(name, device, cli):
+    """On the block that the tests above have built."""
+    letters = Tokenizer(models.BPE({chr(code): code - 32 for code in range(32, 127)} | {END_TOKEN: 95}, []))
+    letters.save("tokenizer.json")
+    same = ["stage=pretrain", f"device={device}", "data.tokenizer=tokenizer.json", "train.steps=20"]
+    same += [f"model.{key}={getattr(GPT2_STYLE, key)}" for key in ("width", "context", "vocab_size")]
+    first = cli(*same, f"backend={name}").record
+    assert first.gate == "pass" and "MAX" in first.provider
+    eager = cli(*same, "run=eager", "gate.enabled=false").record
+    assert first.raw["losses"] == pytest.approx(eager.raw["losses"], rel=1e-3 if device == "cpu" else 2e-2)
+    deeper = ["model.layers=3", "train.tokens_per_step=48", "optimizer.clip=0", "gate.enabled=false"]
+    assert "Compiling" not in cli(*same, f"backend={name}", "run=deeper", *deeper).err

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, random_weights
+from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, VASWANI_STYLE, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.benchmarks import CausalAttention, Matmul
 from tenfold.backends.hardware.device import open_device
@@ -125,18 +125,23 @@ def compile_for(target, kernel, given, named):
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
+    given = *given, *(named.get(name) for name in kernel.arg_names[len(given) :])  # dropout's come by name
     options = {name: named[name] for name in ("num_warps", "num_stages", "launch_pdl") if name in named}
     values = dict(zip(kernel.arg_names, given, strict=False))
-    constants = {name: value for name, value in named.items() if name not in options}
-    constants |= {name: value for name, value in values.items() if value is None or (type(value), value) == (int, 1)}
+    constants = {name: value for name, value in named.items() if name.isupper()}
+    constants |= {name: value for name, value in values.items() if value is None or (type(value) is int and value == 1)}
     signature = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in kernel.arg_names}
     aligned = [torch.is_tensor(value) or (type(value) is int and value % 16 == 0) for value in given]
-    hints = {(index,): [["tt.divisibility", 16]] for index, yes in enumerate(aligned) if yes}
+    hints = {
+        (index,): [["tt.divisibility", 16]]
+        for index, yes in enumerate(aligned)
+        if yes and kernel.arg_names[index] not in constants
+    }
     return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
 
 
 WIDE = {"layers": 1, "width": 1024, "heads": 16, "context": 1024, "kv_heads": None}
-EVERY_SWITCH = replace(OTHER_STYLE, **WIDE, bias=True, norm="layernorm", mlp="swiglu")
+EVERY_SWITCH = replace(OTHER_STYLE, **WIDE, bias=True, norm="layernorm", mlp="swiglu", dropout=0.1, mlp_dropout=0.1)
 USUAL_FP8, FNUZ_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2), (torch.float8_e4m3fnuz,) * 2
 CARDS = {"gfx1201": (32, "v_wmma", USUAL_FP8), "gfx1100": (32, "v_wmma", None), "gfx942": (64, "v_mfma", FNUZ_FP8)}
 
@@ -150,6 +155,8 @@ CARDS = {"gfx1201": (32, "v_wmma", USUAL_FP8), "gfx1100": (32, "v_wmma", None), 
             for card in ("gfx1201", "sm_90")
             for config, precision in (
                 (replace(GPT2_STYLE, **WIDE), "fp8"),
+                (replace(VASWANI_STYLE, **WIDE), "fp8"),
+                (replace(GPT2_STYLE, **WIDE, mlp="gelu_exact", dropout=0.1), "fp8"),
                 (replace(LLAMA_STYLE, **WIDE | {"heads": 8}), "fp32"),
                 (replace(OTHER_STYLE, **WIDE | {"heads": 8}), "fp16"),
             )
@@ -164,8 +171,8 @@ def test_every_kernel_compiles_for_the_card(card, config, precision, monkeypatch
     target = GPUTarget("hip", card, lanes) if card in CARDS else GPUTarget("cuda", 90, lanes)
     variants = {}
     for launch in launches(config, precision, formats, card if card in CARDS else "", monkeypatch):
-        left_out = tuple(value is None for value in launch[1])
-        variants.setdefault(launch[0], {})[left_out, str(launch[2])] = launch
+        left_out = tuple(value is None for value in (*launch[1], *launch[2].values()))
+        variants.setdefault(launch[0], {})[left_out, str([v for k, v in launch[2].items() if k.isupper()])] = launch
     assert {attention._attention_keys, optimizer._adamw, optimizer._muon_weights, matmul._matmul} <= variants.keys()
     assert len(variants) >= 17
     for kernel, found in variants.items():

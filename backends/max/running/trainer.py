@@ -96,7 +96,8 @@ class FlatState(StepLoop):
         self.squares = self.no_squares = run.send(torch.zeros(1))
 
     def _fill(self, key: object, values: Tensor) -> None:
-        if key not in self.fixed:
+        # On a CPU, MAX may start a program before a copy that was queued for it, and there is nothing to capture.
+        if key not in self.fixed or self.run.torch.type == "cpu":
             self.fixed[key] = self.run.send(values)
             return
         self.in_flight.append(Buffer.from_dlpack(values.contiguous().clone()))

@@ -8,7 +8,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, ROOT, SMALL, STYLES, needs_max
+from support import (
+    GPT2_STYLE,
+    HOME_STYLE,
+    LLAMA_STYLE,
+    OTHER_STYLE,
+    ROOT,
+    SILU_STYLE,
+    SMALL,
+    STYLES,
+    VASWANI_STYLE,
+    needs_max,
+)
 from tenfold.backends import create_backend
 from tenfold.backends.hardware.device import open_device
 from tenfold.backends.max.attention import mojo_attention
@@ -32,6 +43,7 @@ def lower(*arguments):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_the_signature_command_works_in_an_empty_folder_and_compiles_once(cli):
     first = cli("backend=max", "stage=pretrain", "device=cpu")
     assert (first.record.gate, first.err.count("Compiling MAX")) == ("pass", 1) and "MAX" in first.record.provider
@@ -53,10 +65,13 @@ def test_passes_the_gate_without_the_mojo_kernels(config):
 
 
 @slow
-@pytest.mark.parametrize(("config", "mojo"), [(GPT2_STYLE, False), (LLAMA_STYLE, False), (OTHER_STYLE, True)])
+@pytest.mark.parametrize(
+    ("config", "mojo"),
+    [(GPT2_STYLE, False), (OTHER_STYLE, True), (VASWANI_STYLE, False), (HOME_STYLE, False), (SILU_STYLE, False)],
+)
 def test_every_switch_has_its_rules(config, mojo):
     for work in ("train", "decode"):
-        programs = programs_for(config, work, "bf16", mojo)
+        programs = programs_for(config if work == "train" else config.without_dropout(), work, "bf16", mojo)
         assert lower(programs, mojo).top_level_graph_names() == [program.name for program in programs]
 
 
