@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import psutil
 import torch
 
 from tenfold.backends import create_backend
@@ -57,6 +58,10 @@ def _device_of(ranks: Ranks, asked: str) -> str:
         ":" not in asked, f"Each rank takes its own GPU. Unset device={asked}; CUDA_VISIBLE_DEVICES picks the cards."
     )
     return asked if asked == "cpu" or not torch.cuda.is_available() else f"cuda:{ranks.local_rank}"
+
+
+def _process_age() -> float:
+    return time.time() - psutil.Process().create_time()
 
 
 def _opaque_backend(backend: Backend) -> OpaqueBackend | None:
@@ -279,6 +284,7 @@ class Cell:
             "lr": job.train.lr or job.default_lr,
             "micro_batches": result.micro_shapes,
             "startup_seconds": result.startup_seconds,
+            "process_age_at_first_step": _process_age() - (time.perf_counter() - result.stepping[0]),
             "stepping_seconds": sum(result.step_seconds),
             "trained_tokens": sum(result.step_tokens),
             "epochs": sum(result.step_tokens) / job.data.tokens_per_epoch,
