@@ -110,6 +110,7 @@ def test_dropout_acts_in_steps_alone_and_follows_the_seed(name):
 
 def test_activation_checkpointing_recomputes_its_repeated_layers():
     assert model("Encoder").facts.blocks == "encoder.layers"
+    assert model("Encoder").facts.runs_by_block and not model("Heads").facts.runs_by_block
     assert failures(model("Encoder"), works=["train"], activation_checkpointing=True) == set()
 
 

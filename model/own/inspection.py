@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tenfold import storage
 from tenfold.errors import UserError, require
 from tenfold.model.own.arguments import parsed
 from tenfold.model.own.remembering import behaviour, constants_digest, recall, remember
 from tenfold.model.own.sizes import context_of, heads_of, repeated_layers
-from tenfold.model.own.source import Recipe, _place_here, construct, explained, fingerprint
+from tenfold.model.own.source import Recipe, construct, explained, fingerprint
+from tenfold.model.own.watching import _Watcher
 from tenfold.model.parameters import Parameter, Role, roles_in
 
-_KINKED = ("relu", "leaky_relu", "_prelu_kernel", "hardtanh", "threshold")
 _LENGTHS = (3, 5, 7)
 _FORWARD_FIX = "It must take token ids (batch, time) and give logits (batch, time, vocabulary)."
 
@@ -61,6 +60,7 @@ class Facts:
     compares_tokens: bool = False  # as for a padding mask
     draws_only_weights: bool = False  # so that it can be made without drawing
     signature: str = ""  # which changes with its code and with what that does
+    runs_by_block: bool = False  # attention lies inside several blocks, each of which it calls
 
 
 _inspected: dict[tuple[Recipe, int | None, str], Facts] = {}
@@ -114,7 +114,7 @@ def _measured(
     with torch.no_grad(), explained(recipe.path, f"on {context:,} tokens", fix):
         vocab_size = calling.logits(module, _tokens(context)[:1]).size(-1)
     with explained(recipe.path, "in a training step", _FORWARD_FIX):
-        with _Watcher(recipe, calling.only_length or _LENGTHS[-1]) as watcher:
+        with _Watcher(recipe, calling.only_length or _LENGTHS[-1]) as watcher, watcher.entering(module):
             logits = calling.logits(module, _tokens(_LENGTHS[-1]))
         logits.square().sum().backward()
         fault = _fault(module, calling, watcher.attends_at)
@@ -145,6 +145,7 @@ def _measured(
         watcher.compares_tokens,
         is_alike and len(trained) == len(roles),
         signature,
+        len(watcher.attending_blocks) > 1,
     )
 
 
@@ -206,32 +207,6 @@ def _calling(recipe: Recipe, module: nn.Module, context: int) -> Calling:
         except UserError as error:
             problems.append(error)
     raise problems[0]
-
-
-class _Watcher(TorchDispatchMode):
-    def __init__(self, recipe: Recipe, length: int) -> None:
-        super().__init__()
-        self.path, self.length = recipe.path, length
-        self.written_out: dict[str, None] = {}
-        self.multiplied: dict[int, None] = {}  # the addresses of matmuls' operands, in order
-        self.has_kinks, self.compares_tokens, self.attends_at = False, False, ""
-        self.copies: dict[int, tuple[int, Tensor]] = {}  # a cast of a parameter stands for it
-
-    def __torch_dispatch__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
-        name, result = function.overloadpacket.__name__.rstrip("_"), function(*given, **named or {})
-        if name == "_softmax" and given[0].shape[-2:] == (self.length, self.length):
-            self.written_out[_place_here(self.path)] = None
-        if not self.attends_at and ("softmax" in name or "attention" in name):
-            self.attends_at = _place_here(self.path)
-        if name == "_to_copy" and isinstance(given[0], nn.Parameter):
-            self.copies[result.untyped_storage().data_ptr()] = given[0].untyped_storage().data_ptr(), result
-        if name in ("mm", "addmm", "bmm"):
-            for address in (operand.untyped_storage().data_ptr() for operand in given[-2:]):
-                self.multiplied[self.copies.get(address, (address,))[0]] = None
-        self.has_kinks |= name in _KINKED
-        if name in ("eq", "ne", "gt", "ge", "lt", "le") and given[0].dtype == torch.long:
-            self.compares_tokens |= given[0].numel() == 2 * self.length
-        return result
 
 
 def _token_bytes(module: nn.Module, calling: Calling, context: int) -> int:

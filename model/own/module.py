@@ -37,9 +37,9 @@ class OpaqueModel(nn.Module):
 
     def lowered(self, lower: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> "OpaqueModel":
         """From now on it runs what a backend makes of it. Blocks are lowered alone, so that like ones compile once."""
-        for block in self.blocks:
-            block.forward = lower(block.forward)
-        if self.blocks:
+        if self.facts.runs_by_block:
+            for block in self.blocks:
+                block.forward = lower(block.forward)
             self.loss = lower(summed_cross_entropy)
         else:
             self.run = lower(self.plain)
