@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
+from unittest.mock import patch
 
 import torch
 from safetensors import SafetensorError
@@ -24,7 +25,8 @@ Weights = Mapping[str, Tensor]
 
 
 def _skeleton(config: ModelConfig) -> Transformer:
-    with torch.device("meta"):
+    """With no values. Drawing an embedding's, even on the meta device, would import Dynamo."""
+    with torch.device("meta"), patch.object(torch.nn.Embedding, "reset_parameters", lambda self: None):
         return Transformer(config)
 
 

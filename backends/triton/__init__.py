@@ -28,8 +28,7 @@ from tenfold.backends.registry import Obstacles as Obstacles
 from tenfold.errors import UnavailableError, UnsupportedError, require_choice
 from tenfold.model.config import ModelConfig
 from tenfold.model.operations import Attend, Operations
-from tenfold.model.transformer import Transformer
-from tenfold.model.weights import Weights, build_model, check_weights, parameter_count, parameter_shapes
+from tenfold.model.weights import Weights, _skeleton, build_model, check_weights, parameter_count, parameter_shapes
 
 if TYPE_CHECKING:
     from tenfold.backends.triton.choices import Choices
@@ -183,8 +182,7 @@ class TritonBackend:
         formats = fp8_formats(self.device) if self.precision == "fp8" else None
         scales = Scales(4 * config.layers, formats, self.device) if formats else None
         optimizer = FlatAdamW(config, state, spec.optimizer, DTYPES[self.base], self.device.torch, scales)
-        with torch.device("meta"):
-            model = Transformer(config)
+        model = _skeleton(config)
         model.load_state_dict(optimizer.weights, assign=True)
         for name, parameter in model.named_parameters():
             parameter.grad = optimizer.gradients[name]

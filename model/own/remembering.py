@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from tenfold import storage
 from tenfold.errors import UserError
+from tenfold.model.own.modes import _EagerMode
 from tenfold.model.own.widening import constants_of
 
 _VERSION = 1
 
 
-class _Listing(TorchDispatchMode):
+class _Listing(_EagerMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[str] = []

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tenfold.errors import UserError, require
 from tenfold.model.own.arguments import constants_among, find_factory, parsed, with_config
 from tenfold.model.own.importing import imported, package_of
+from tenfold.model.own.modes import _EagerMode
 
 _named: dict[str, Path] = {}
 
@@ -88,7 +88,7 @@ def explained(path: Path, doing: str, fix: str) -> Iterator[None]:
         raise UserError(f"Your model failed {doing} at {place} ({type(error).__name__}: {cause}). {fix}") from None
 
 
-class _Undrawn(TorchDispatchMode):
+class _Undrawn(_EagerMode):
     """Zeros where a parameter would be drawn, which takes seconds for a large model."""
 
     def __torch_dispatch__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:

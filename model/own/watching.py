@@ -8,15 +8,15 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tenfold.model.own.modes import _EagerMode
 from tenfold.model.own.sizes import repeated_layers
 from tenfold.model.own.source import Recipe, _place_here
 
 _KINKED = ("relu", "leaky_relu", "_prelu_kernel", "hardtanh", "threshold")
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(_EagerMode):
     def __init__(self, recipe: Recipe, length: int) -> None:
         super().__init__()
         self.path, self.length = recipe.path, length

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from tenfold.model.own.modes import _EagerMode
+
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -47,7 +49,7 @@ def call_widened(function: Any, given: Any, named: Any) -> Any:
     return function(*given, **named)
 
 
-class Widened(TorchDispatchMode):
+class Widened(_EagerMode):
     def __torch_dispatch__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
         return call_widened(function, given, named)
 

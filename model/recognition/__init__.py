@@ -40,7 +40,7 @@ def _recognize(config: OpaqueConfig, signature: str) -> Recognition | str:
         return known
     scores = 32 * config.heads * config.context * bool(config.unfused_at)
     needed, free = (
-        20 * parameter_count(config) + config.context * (24 * config.vocab_size + scores),
+        28 * parameter_count(config) + config.context * (24 * config.vocab_size + scores),
         psutil.virtual_memory().available,
     )
     if needed > free:

@@ -13,7 +13,7 @@ from tenfold.model.recognition.attention import ROUNDED
 from tenfold.model.recognition.proposal import Proposal
 from tenfold.model.recognition.trace import Subject, Trace, difference, expect
 from tenfold.model.transformer import Transformer
-from tenfold.model.weights import parameter_shapes
+from tenfold.model.weights import _skeleton, parameter_shapes
 
 _PLACES = ("attention", "attention_out", "mlp", "mlp_out")
 
@@ -28,8 +28,7 @@ def _ours(subject: Subject, proposal: Proposal) -> Transformer:
     weights = recognition.to_ours(theirs)
     shapes = {name: weight.shape for name, weight in weights.items()}
     expect(shapes == parameter_shapes(recognition.config), "its weights have other shapes than ours")
-    with torch.device("meta"):
-        model = Transformer(recognition.config)
+    model = _skeleton(recognition.config)
     model.load_state_dict(weights, assign=True)
     return model
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tenfold.model.own.config import OpaqueConfig
+from tenfold.model.own.modes import _EagerMode
 from tenfold.model.own.module import traceable
 from tenfold.model.own.source import _place_here
 from tenfold.model.own.widening import call_widened, in_fp64
@@ -74,7 +74,7 @@ class _Stop(BaseException):
 
 
 @dataclass(eq=False)
-class Trace(TorchDispatchMode):
+class Trace(_EagerMode):
     """Dropout keeps everything, unless `masks` has what to multiply that draw's values by."""
 
     subject: "Subject"

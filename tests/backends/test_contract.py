@@ -57,6 +57,11 @@ def assert_gate_passes(backend, config, **options):
         assert result.passed, result.table()
 
 
+def backend_for(name, device, config):
+    """In 16 bits, ReLU's flipped derivatives put 10% of noise into so narrow a model's gradients, and hide faults."""
+    return create_backend(name, open_device(device), "fp32" if config.has_kinks and name != "max" else "auto")
+
+
 @training_backends
 def test_passes_the_gate(name, device):
     assert_gate_passes(create_backend(name, open_device(device)), GPT2_STYLE)
@@ -67,7 +72,7 @@ def test_passes_the_gate(name, device):
 def test_passes_the_gate_for_every_other_switch(name, device, config):
     interpreted = (name, device) == ("triton", "cpu")  # which pays for each layer, and has had two above
     config = replace(config, layers=1) if interpreted else config
-    assert_gate_passes(create_backend(name, open_device(device)), config)
+    assert_gate_passes(backend_for(name, device, config), config)
 
 
 @pytest.mark.slow
@@ -83,7 +88,7 @@ def test_passes_the_gate_for_every_other_switch(name, device, config):
 )
 def test_inductor_passes_the_gate_for_other_switches(name, device, config):
     """It runs the model's own code, so CI spares it the styles that add only an activation or an order."""
-    assert_gate_passes(create_backend(name, open_device(device)), config)
+    assert_gate_passes(backend_for(name, device, config), config)
 
 
 @pytest.mark.parametrize("name", backends("onnx", "naive", "eager", max_builds_again=True))
@@ -225,3 +230,10 @@ def test_a_run_follows_eager_and_compiles_nothing_anew_for_another_depth_or_batc
     assert first.raw["losses"] == pytest.approx(eager.raw["losses"], rel=1e-3 if device == "cpu" else 2e-2)
     deeper = ["model.layers=3", "train.tokens_per_step=48", "optimizer.clip=0", "gate.enabled=false"]
     assert "Compiling" not in cli(*same, f"backend={name}", "run=deeper", *deeper).err
+
+
+@pytest.mark.parametrize("name", [pytest.param("max", marks=[pytest.mark.slow, needs_max])])
+def test_the_rehearsal_that_claims_a_gpus_memory_changes_nothing(name, device):
+    rehearsed = trainer(name, device)
+    rehearsed._rehearse()
+    assert rehearsed.step([batch(0)], 1e-3) == trainer(name, device).step([batch(0)], 1e-3)

@@ -105,7 +105,7 @@ class FlatState(StepLoop):
 
     def _send_controls(self, lr: float, scale: float, loss_weight: float) -> None:
         config, clip = self.spec.optimizer, self.spec.optimizer.clip or math.inf
-        self._fill("loss weight", torch.tensor([loss_weight]))
+        self._fill("loss weight", torch.tensor([float(loss_weight)]))
         for decay in self.adamw:
             self._fill(decay, torch.tensor([lr, self.updates + 1, config.beta1, config.beta2, config.eps, decay, clip]))
         for shape in self.matrices:
@@ -126,9 +126,12 @@ class FlatState(StepLoop):
     def _claim_memory(self) -> None:
         """Reach the peak now, while running out still costs nothing."""
         if self.run.torch.type != "cpu":
-            self._send_controls(0, 1, 0)
-            self._run([self._empty()], [self.start])
-            self._clear()
+            self._rehearse()
+
+    def _rehearse(self) -> None:
+        self._send_controls(0.0, 1.0, 0.0)
+        self._run([self._empty()], [self.start])
+        self._clear()
 
     def _clear(self) -> None:
         for gradient in self.flat_gradients:
