@@ -157,6 +157,7 @@ NAMES = {
         "Attention.forward": "compat.model:attention_forward",
         "MLP.forward": "compat.model:mlp_forward",
     },
+    "pipeline.corpus.files": {"list_corpus_files": "pipeline.corpus.listing:list_corpus_files"},
     "pipeline.tokens.current": {"held_tokens": "current_dataset"},
     "pipeline.training.session": {"Sitting": "Session"},
 }

@@ -28,7 +28,7 @@ TEXT_KEYS = (
         "export.dir",
     ),
     *("data.text_key", "data.question_column", "data.answer_column", "data.context_column", "data.separator"),
-    *("backend.gemm", "backend.compiled_dir", "plan.cards", "own.file", "own.factory", "own.arguments"),
+    *("backend.gemm", "backend.compiled_dir", "plan.cards", "data.mix", "own.file", "own.factory", "own.arguments"),
 )
 
 

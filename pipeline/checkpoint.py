@@ -13,7 +13,7 @@ from tenfold.console import say
 from tenfold.errors import UserError, require
 from tenfold.model.config import ModelConfig
 from tenfold.model.huggingface import read_config
-from tenfold.model.huggingface.files import CONFIG, weight_files
+from tenfold.model.huggingface.files import CONFIG, _end_ids, weight_files
 from tenfold.model.own.config import AnyConfig, OpaqueConfig
 from tenfold.model.recognition.weight_map import Recognition
 from tenfold.model.resolving import Resolved, resolve_huggingface, resolve_opaque, stored_config
@@ -167,6 +167,7 @@ class Checkpoint:
             f"The tokenizer.json in {self.tokenizer_source} is not the one that this model was trained with. "
             "Put that one back: the prepared tokens and the run's other checkpoints have a copy.",
         )
+        tokenizer.stop_ids |= _end_ids(self.folder) if self.imported else set()
         return tokenizer
 
     def recognized(self, recognition: Recognition | None) -> "Checkpoint":

@@ -8,7 +8,7 @@ from tenfold.errors import require, require_positive
 @dataclass(frozen=True)
 class DataConfig:
     corpus: str | None = None  # unset: what the workdir holds, or else the bundled sample
-    text_key: str = "text"  # in JSONL
+    text_key: str = "text"  # in JSON, CSV and Parquet
     allow_truncated: bool = False
     max_tokens: int | None = None
     validation_fraction: float = 0.01
@@ -27,9 +27,11 @@ class DataConfig:
     separator: str | None = None
 
     encoding: str | None = None  # unset: detect it
+    mix: str | None = None  # in place of `corpus`, as "wiki.xml.bz2:3 stories:1": corpora and their weights
 
     def __post_init__(self) -> None:
         require_positive("data.", self, "max_tokens", "shard_tokens", "workers", "tokenizer_sample_mb")
+        require(not (self.mix and self.corpus), "Set data.corpus or data.mix, not both.")
         require(0 <= self.validation_fraction <= 0.5, "data.validation_fraction must be between 0 and 0.5.")
         require(self.vocab_size > 256, "data.vocab_size must be 257 or more: every byte, and the end token.")
         require(

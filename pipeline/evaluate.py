@@ -40,7 +40,7 @@ def validation_set(
 ) -> ValidationSet:
     """Held-out answers for a fine-tuned checkpoint, or else the corpus's validation split: `steps` x 16 sequences."""
     most_tokens = steps * DEFAULT_SEQUENCES * checkpoint.model.context
-    tuned = checkpoint.lineage.template is not None and not data.corpus
+    tuned = checkpoint.lineage.template is not None and not (data.corpus or data.mix)
     if tuned and (data.qa or held_examples_path(workdir).exists() or checkpoint.lineage.data_name == sample.LABEL):
         name, rows = _held_out_answers(checkpoint, data, sft, workdir)
         if rows:
@@ -67,7 +67,7 @@ def _held_out_answers(checkpoint: Checkpoint, data: DataConfig, sft: SftConfig, 
 
 
 def _tokens(checkpoint: Checkpoint, data: DataConfig, workdir: Path, stack: ExitStack) -> TokenSet:
-    if not data.corpus:
+    if not (data.corpus or data.mix):
         with suppress(UserError):  # tokens that cannot be opened are no more use than none
             held = current_dataset(workdir)
             fits = held and held.tokenizer.fingerprint == checkpoint.tokenizer().fingerprint

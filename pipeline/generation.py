@@ -54,7 +54,7 @@ def generate_rows(
         if runs_ahead and produced < count:
             logits = decoder.decode(tokens)
         chosen = read()
-        ended = [was or (stop_at_end and token == tokenizer.end_id) for was, token in zip(ended, chosen, strict=True)]
+        ended = [was or (stop_at_end and token in tokenizer.stop_ids) for was, token in zip(ended, chosen, strict=True)]
         if all(ended):
             return
         yield [None if has_ended else token for has_ended, token in zip(ended, chosen, strict=True)]

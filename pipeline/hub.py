@@ -26,4 +26,4 @@ def download(name: str) -> Path:
 
     say(f"Looking for {name} on the Hugging Face hub.")
     read_config(fetch(CONFIG))  # refuse a model before its weights are downloaded
-    return fetch(CONFIG, FILE_NAME, WEIGHTS, INDEX, "model-*.safetensors", EXPORTED)
+    return fetch(CONFIG, FILE_NAME, WEIGHTS, INDEX, "generation_config.json", "model-*.safetensors", EXPORTED)

@@ -33,6 +33,7 @@ class InferConfig:
     temperature: float | None = None  # 0 is greedy; unset: 0 for answering, 0.8 for continuing text
     top_k: int = 0
     top_p: float = 1.0
+    special_tokens: bool = False  # read their spellings in the prompt as the tokens, to give a model its chat format
 
     def __post_init__(self) -> None:
         require_positive("infer.", self, "max_new_tokens")
@@ -63,7 +64,7 @@ def read_text(key: str, name: str) -> str:
     require(len(content) <= MAX_PROMPT_BYTES, f"The prompt is too long: {path} is over 1 MB. Shorten it.")
     encoding = detect_encoding(content, path)
     try:
-        return content.decode(encoding).replace("\r\n", "\n").removesuffix("\n")
+        return content.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n").removesuffix("\n")
     except UnicodeDecodeError as error:
         raise undecodable(path, encoding, f"near byte {error.start:,}") from None
 
@@ -99,7 +100,8 @@ class Responder:
             text = self.template.prompt(prompt.strip(), self.passage)
         else:
             text = f"{self.passage}\n\n{prompt}" if self.passage else prompt
-        tokens, context = self.tokenizer.encode(text), self.checkpoint.model.context
+        encode = self.tokenizer.encode_with_special_tokens if self.config.special_tokens else self.tokenizer.encode
+        tokens, context = encode(text), self.checkpoint.model.context
         require(
             len(tokens) <= context,
             f"The prompt is too long: {len(tokens):,} tokens, where the model's context is {context:,}. Shorten it.",
@@ -124,9 +126,10 @@ class Responder:
                 times.append(time.perf_counter())
                 yield token
 
-        text = ""
-        for piece in self.tokenizer.stream(timed()):
-            piece = piece.lstrip() if self.template and not text else piece
+        text, is_first = "", True
+        for piece in self.tokenizer.stream(timed(), after=tokens):
+            if self.template and is_first and piece:  # an answer keeps its indentation
+                piece, is_first = piece.removeprefix(self.template.answer_prefix), False
             text += piece
             print(piece, end="", file=out, flush=True)
         print(file=out, flush=True)

@@ -18,18 +18,22 @@ from tenfold.console import list_counts, progress_bar, say
 from tenfold.errors import UserError, require
 from tenfold.pipeline import sample
 from tenfold.pipeline.corpus.duplicates import SeenDocuments
-from tenfold.pipeline.corpus.files import list_corpus_files
-from tenfold.pipeline.corpus.identity import _corpus_key, _known_contents
+from tenfold.pipeline.corpus.identity import _corpus_key, _known_contents, _stamp
+from tenfold.pipeline.corpus.listing import _as_listed_before, list_corpus_files
 from tenfold.pipeline.corpus.reader import CorpusReader, Position
 from tenfold.pipeline.corpus.workers import clean_chunk, map_chunks, tokenize_chunk
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.interrupts import StoppedError, deferred_signals
 from tenfold.pipeline.tokens.current import current_dataset, hold, is_token_folder, tokens_root
 from tenfold.pipeline.tokens.importing import tokenizer_file
+from tenfold.pipeline.tokens.mixing import mixed, shares_of
 from tenfold.pipeline.tokens.shards import MANIFEST, SPLITS, Manifest, ShardWriter, TokenSet, dtype_for
-from tenfold.pipeline.tokens.tokenizer import Tokenizer
+from tenfold.pipeline.tokens.tokenizer import FILE_NAME, Tokenizer
 
 _SEEN = "seen.sqlite"
+_READER = 2  # the first wrote some of a dump's numbers wrongly, and took end marks, tags and READMEs for text
+_MOST_UNKNOWN, _JUDGED_AFTER = 0.2, 100_000  # a share of the tokens, and how many show it
+_BROKEN = "sentence with a template or formula that cannot be rendered"
 
 
 class _DiskError(UserError):
@@ -57,7 +61,17 @@ def find_tokens(data: DataConfig, workdir: Path) -> TokenSet:
     """Tokens to train on. Naming the current corpus again needs none of the keys that it was prepared with."""
     if data.corpus and not is_token_folder(Path(data.corpus).expanduser()):
         corpus = Path(data.corpus).expanduser()
-        key = _corpus_key(_corpus_files(corpus, workdir), _known_corpora(workdir))
+        with suppress(UserError):
+            held = current_dataset(workdir) if corpus.is_dir() else None
+            before = (
+                _outside(workdir, corpus, _as_listed_before(corpus))
+                if held and "reader" not in held.manifest.settings
+                else []
+            )
+            if held and not _conflicts(data, held) and held.manifest.settings.get("files") == _stamp(before):
+                return held
+        files = list_corpus_files(corpus, data.text_key, workdir)
+        key = _corpus_key(files, _known_corpora(workdir))
         with suppress(UserError):  # whatever is wrong with the current dataset, these may be others
             if (held := current_dataset(workdir)) and not _conflicts(data, held):
                 used = held.manifest.settings
@@ -67,8 +81,9 @@ def find_tokens(data: DataConfig, workdir: Path) -> TokenSet:
                     _known_corpora(workdir)
                 ):
                     # Its bytes were never noted. If they are the same, the same keys give the same tokens.
-                    keys: dict[str, Any] = {name: used[name] for name in used.keys() - {"files", "tokenizer"}}
+                    keys: dict[str, Any] = {name: used[name] for name in used.keys() - {"files", "tokenizer", "reader"}}
                     data = replace(data, **keys, tokenizer=data.tokenizer or (used["tokenizer"] and str(held.folder)))
+        return _prepare(data, workdir, files).tokens
     return _prepare(data, workdir).tokens
 
 
@@ -76,8 +91,37 @@ def _known_corpora(workdir: Path) -> Path:
     return tokens_root(workdir) / "corpora.json"
 
 
-def _prepare(data: DataConfig, workdir: Path) -> PrepareResult:
+def _prepare_mix(data: DataConfig, workdir: Path) -> TokenSet:
+    """Each corpus is prepared by itself, with one tokenizer, so that other weights cost only a copy."""
+    shares, each = shares_of(data.mix or ""), replace(data, mix=None)
+    paths = {name: Path(name).expanduser() for name in shares}
+    given = data.tokenizer or next((str(path) for path in paths.values() if is_token_folder(path)), None)
+    if given is None:
+        listed = {name: list_corpus_files(path, data.text_key, workdir) for name, path in paths.items()}
+        keys = [_corpus_key(files, _known_corpora(workdir)) for files in listed.values()]
+        folder = tokens_root(workdir) / f"tokenizer-{storage.digest([keys, _settings(each, '')])[:8]}"
+        if not (folder / FILE_NAME).exists():
+            part = replace(each, tokenizer_sample_mb=data.tokenizer_sample_mb / len(listed))
+            texts = [text for files in listed.values() for text in _sample(_reader(files, data), part)]
+            Tokenizer.train(texts, data.vocab_size).save(folder)
+        given = str(folder)
+    parts = [
+        TokenSet.open(path)
+        if is_token_folder(path)
+        else _prepare(replace(each, corpus=str(path), tokenizer=given), workdir).tokens
+        for path in paths.values()
+    ]
+    return mixed(parts, list(shares.values()), data, tokens_root(workdir))
+
+
+def _reader(files: list[Path], data: DataConfig) -> CorpusReader:
+    return CorpusReader(files, data.text_key, data.encoding, data.allow_truncated, data.workers or _core_count())
+
+
+def _prepare(data: DataConfig, workdir: Path, files: list[Path] | None = None) -> PrepareResult:
     started = time.perf_counter()
+    if data.mix:
+        return PrepareResult(_prepare_mix(data, workdir), 0, time.perf_counter() - started)
     corpus = Path(data.corpus).expanduser() if data.corpus else sample.CORPUS
     ready = current_dataset(workdir) if not data.corpus else TokenSet.open(corpus) if is_token_folder(corpus) else None
     if ready and not (conflicts := _conflicts(data, ready)):
@@ -89,7 +133,7 @@ def _prepare(data: DataConfig, workdir: Path) -> PrepareResult:
         )
     if not data.corpus:
         say("No corpus is given or prepared, so this uses the bundled sample. Set data.corpus to use your own.")
-    files = _corpus_files(corpus, workdir)
+    files = files or list_corpus_files(corpus, data.text_key, workdir)
     settings = _settings(data, _corpus_key(files, _known_corpora(workdir)))
     name = re.sub(r"[^0-9A-Za-z]+", "-", corpus.resolve().name)[:40]
     folder, new_tokens = tokens_root(workdir) / f"{name}-{storage.digest(settings)[:8]}", 0
@@ -97,13 +141,14 @@ def _prepare(data: DataConfig, workdir: Path) -> PrepareResult:
         return PrepareResult(TokenSet.open(folder), 0, 0.0)  # with no lock, which a read-only workdir would refuse
     with storage.locked(folder, busy_fix="Wait for it to finish, or use another workdir."):
         storage.remove_unfinished(folder)
-        workers = data.workers or _core_count()
-        reader = CorpusReader(files, data.text_key, data.encoding, data.allow_truncated, workers)
+        reader = _reader(files, data)
         if not (folder / MANIFEST).exists():
-            tokenizer = _given_tokenizer(data) or _train_tokenizer(reader, data)
+            tokenizer = _given_tokenizer(data) or Tokenizer.train(_sample(reader, data), data.vocab_size)
             tokenizer.save(folder)
             source = corpus.resolve().name if data.corpus else sample.LABEL
-            Manifest(source, settings, tokenizer.fingerprint, dtype_for(tokenizer.size)).save(folder)
+            Manifest(source, settings | {"reader": _READER}, tokenizer.fingerprint, dtype_for(tokenizer.size)).save(
+                folder
+            )
         manifest = Manifest.load(folder)
         if not manifest.complete:
             new_tokens = _write_shards(reader, data, folder, manifest)
@@ -113,11 +158,13 @@ def _prepare(data: DataConfig, workdir: Path) -> PrepareResult:
 
 def describe(tokens: TokenSet) -> str:
     manifest = tokens.manifest
+    is_old = "reader" not in manifest.settings and manifest.source != sample.LABEL
     skipped = f" Skipped: {list_counts(manifest.skipped)}." if manifest.skipped else ""
     return (
         f"{tokens.folder} holds {manifest.source}: {manifest.documents:,} documents, {manifest.tokens('train'):,} "
         f"training and {manifest.tokens('validation'):,} validation tokens, vocabulary {tokens.tokenizer.size:,}."
         + skipped
+        + (" An earlier release read them, less well; to read the corpus again, delete that folder." * is_old)
     )
 
 
@@ -125,10 +172,9 @@ def _core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _corpus_files(corpus: Path, workdir: Path) -> list[Path]:
-    """A workdir inside the corpus folder is not part of the corpus."""
+def _outside(workdir: Path, corpus: Path, files: list[Path]) -> list[Path]:
     inside = corpus.resolve() in workdir.resolve().parents
-    return [path for path in list_corpus_files(corpus) if not (inside and workdir.resolve() in path.resolve().parents)]
+    return [path for path in files if not (inside and workdir.resolve() in path.resolve().parents)]
 
 
 def _given_tokenizer(data: DataConfig) -> Tokenizer | None:
@@ -154,7 +200,8 @@ def _conflicts(data: DataConfig, tokens: TokenSet) -> list[str]:
     return [f"data.{key}" for key, value in asked.items() if value not in (default[key], used.get(key))]
 
 
-def _train_tokenizer(reader: CorpusReader, data: DataConfig) -> Tokenizer:
+def _sample(reader: CorpusReader, data: DataConfig) -> list[str]:
+    """To train a tokenizer on."""
     budget = data.tokenizer_sample_mb * 1e6
     if data.max_tokens:
         budget = min(budget, max(1e5, 4.0 * data.max_tokens))  # no more text than the run will keep
@@ -166,7 +213,7 @@ def _train_tokenizer(reader: CorpusReader, data: DataConfig) -> Tokenizer:
                 texts[document.fingerprint] = document.text
                 if (budget := budget - len(document.text.encode())) <= 0:
                     break
-    return Tokenizer.train(texts.values(), data.vocab_size)
+    return list(texts.values())
 
 
 def _write_shards(reader: CorpusReader, data: DataConfig, folder: Path, manifest: Manifest) -> int:
@@ -183,6 +230,14 @@ def _write_shards(reader: CorpusReader, data: DataConfig, folder: Path, manifest
             size = sum(path.stat().st_size for path in reader.files)
             bar = stack.enter_context(progress_bar(desc="prepare", total=size, unit="B", unit_scale=True))
             already, next_report = train.total + validation.total, 0.0
+            unknown_id, unknown, judged = Tokenizer.load(folder).unknown_id, 0, 0
+
+            def require_known() -> None:
+                require(
+                    unknown <= _MOST_UNKNOWN * judged,
+                    f"{unknown / max(1, judged):.0%} of the tokens of {manifest.source} are unknown to this tokenizer. "
+                    "Give one that was made for this language, or unset data.tokenizer to train one.",
+                )
 
             def save() -> None:
                 with deferred_signals() as stop:
@@ -195,10 +250,16 @@ def _write_shards(reader: CorpusReader, data: DataConfig, folder: Path, manifest
 
             for document, tokens in documents:
                 manifest.position = list(document.after)
+                if document.broken_sentences:
+                    manifest.skipped[_BROKEN] = manifest.skipped.get(_BROKEN, 0) + document.broken_sentences
                 if document.skipped or not seen.add(document.fingerprint, manifest.documents):
                     reason = document.skipped or "duplicate"
                     manifest.skipped[reason] = manifest.skipped.get(reason, 0) + 1
                     continue
+                if unknown_id is not None:
+                    unknown, judged = unknown + int((tokens == unknown_id).sum()), judged + len(tokens) - 1
+                if judged > _JUDGED_AFTER:
+                    require_known()
                 total = train.total + validation.total
                 if data.max_tokens:
                     tokens = tokens[: data.max_tokens - total]
@@ -215,6 +276,7 @@ def _write_shards(reader: CorpusReader, data: DataConfig, folder: Path, manifest
                     bar.update(max(0, reader.bytes_done() - bar.n))
             skipped = f" (skipped: {list_counts(manifest.skipped)})" if manifest.skipped else ""
             require(train.total > 0, f"{manifest.source} holds no usable text{skipped}. Check data.corpus.")
+            require_known()
             manifest.complete = True
             save()
             return train.total + validation.total - already

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
+from textwrap import indent
 
 from tenfold import storage
 from tenfold.backends.decoding.sampling import Sampling
@@ -17,7 +18,7 @@ from tenfold.pipeline.qa.buckets import LengthBuckets
 from tenfold.pipeline.qa.examples import Example, ExampleSet, split_held_out
 from tenfold.pipeline.qa.scoring import exact_match, f1
 from tenfold.pipeline.qa.template import Template
-from tenfold.pipeline.qa.tokenizing import encode_example
+from tenfold.pipeline.qa.tokenizing import encode_example, framed
 from tenfold.pipeline.tokens.tokenizer import Tokenizer
 from tenfold.pipeline.training.batches import Row
 from tenfold.pipeline.training.config import TrainConfig
@@ -78,6 +79,14 @@ def fine_tuning(
     usable.require_some()
     training, held_out = split_held_out(usable.examples, config.held_out_fraction)
     say(f"{usable.describe()} Training on {len(training):,}; holding out {len(held_out):,}.")
+    if cut := sum(len(getattr(row, "questions", ())) < len(example.later) for example, row in encoded.items()):
+        say(f"Conversations that lose their last turns to the context of {model.context} tokens: {cut:,}.")
+    shown = framed(encoded[usable.examples[0]], tokenizer)
+    say(
+        "\n".join(
+            [*dict.fromkeys(examples.notes), "The first example, with what is trained on in ⟦⟧:", indent(shown, "  ")]
+        )
+    )
     data = LengthBuckets(
         [encoded[example] for example in training],
         [encoded[example] for example in held_out],
@@ -86,7 +95,8 @@ def fine_tuning(
         seed,
     )
     # A position counts steps here, so it means nothing under another step size.
-    fingerprint = storage.digest([data.tokens_per_step, *((e.question, e.answers[0], e.context) for e in training)])
+    texts = ((e.question, e.answers[0], e.context, *filter(None, (e.system, e.later))) for e in training)
+    fingerprint = storage.digest([data.tokens_per_step, *texts])
     own = base.folder.parent.resolve() == run.path.resolve()
     job = Job(
         run,

@@ -18,6 +18,7 @@ from tenfold.experiments.stages import stage_info
 from tenfold.model.own.source import _sources_near
 from tenfold.pipeline.qa.reading import held_examples_path
 from tenfold.pipeline.tokens.current import pointer_path
+from tenfold.pipeline.tokens.mixing import shares_of
 
 _FORMAT_VERSION = 1
 
@@ -33,6 +34,7 @@ def _inputs(settings: Settings) -> str:
     """The files that a cell may read, which can change while its config stays the same."""
     workdir, data, infer = Path(settings.workdir).expanduser(), settings.data, settings.infer
     named = [data.corpus, data.qa, data.tokenizer, settings.checkpoint, infer.prompt_file, infer.context_file]
+    named += shares_of(data.mix) if data.mix else ()
     paths = [Path(name).expanduser() for name in (*named, settings.backend_options.get("gemm")) if name]
     paths += [held_examples_path(workdir)]
     paths += _sources_near(Path(settings.own.file).expanduser().resolve()) if settings.own.file else ()

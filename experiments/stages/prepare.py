@@ -5,12 +5,13 @@ from tenfold.console import say
 from tenfold.experiments.running.cell import Cell
 from tenfold.experiments.stages import Stage
 from tenfold.pipeline import prepare
+from tenfold.pipeline.tokens.preview import preview
 
 
 def run_prepare(cell: Cell) -> None:
     result, record = prepare.prepare(cell.settings.data, cell.workdir), cell.record
     manifest = result.tokens.manifest
-    say(prepare.describe(result.tokens))
+    say(f"{prepare.describe(result.tokens)}\n{preview(result.tokens)}")
     record.device, record.provider = open_device("cpu").name, "The same for every backend"
     record.tokens_per_s = result.new_tokens / result.seconds if result.new_tokens else None
     record.metrics = {

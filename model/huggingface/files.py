@@ -23,6 +23,16 @@ def reading(path: Path) -> Iterator[dict[str, Any]]:
         raise UserError(f"{path} is not whole ({error!r}). Download the model again.") from None
 
 
+def _end_ids(folder: Path) -> set[int]:
+    """Those at which the model's makers stop it."""
+    found: set[int] = set()
+    for path in filter(Path.is_file, (folder / CONFIG, folder / "generation_config.json")):
+        with reading(path) as theirs:
+            ends = theirs.get("eos_token_id")
+            found |= set(ends) if isinstance(ends, list) else {ends} - {None}
+    return found
+
+
 def require_supported(theirs: Mapping[str, Any], supported: Mapping[str, tuple[object, ...]], path: Path) -> None:
     """The first value of each key is also its default."""
     for key, values in supported.items():

@@ -2,22 +2,26 @@
 
 import codecs
 import gzip
+import importlib
 import io
 import lzma
+import re
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tenfold.console import say
-from tenfold.errors import UserError, require
-from tenfold.pipeline.encoding import detect_encoding, is_guess, undecodable
+from tenfold.errors import UserError
+from tenfold.pipeline.encoding import _guess_in_words, detect_encoding, is_guess, undecodable
 
 _BLOCK_BYTES = 1 << 20
-_COMPRESSED = (".bz2", ".gz", ".xz")
+_COMPRESSED = (".bz2", ".gz", ".xz", ".zst", ".zstd")
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SUFFIXES = (".txt", ".text", ".md", ".xml", "", *JSONL_SUFFIXES)
-_ARCHIVES = (b"PK\x03\x04", b"7z\xbc\xaf", b"\x28\xb5\x2f\xfd", b"PAR1")
+_ARCHIVES = (b"PK\x03\x04", b"7z\xbc\xaf")
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or the skippable one that pzstd puts first
+_ZSTD_WINDOW_BITS = 31  # as in dumps that were packed with --long=31
 
 
 class CutShortError(UserError):
@@ -34,27 +38,30 @@ def content_suffix(path: Path) -> str:
     return inner.suffix.lower().partition("-")[0]
 
 
-def list_corpus_files(corpus: Path) -> list[Path]:
-    require(corpus.exists(), f"data.corpus={corpus} does not exist. Give a dump, a text or JSONL file, or a folder.")
-    if not corpus.is_dir():
-        return [corpus]
-    files: list[Path] = []
-    passed_over: list[Path] = []
-    for path in sorted(corpus.rglob("*")):
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(corpus).parts):
-            wanted = content_suffix(path) in _SUFFIXES and "multistream-index" not in path.name
-            (files if wanted else passed_over).append(path)
-    require(bool(files), f"{corpus} holds no .xml, .txt, .md or .jsonl file. Point data.corpus at a folder that does.")
-    if passed_over:
-        say(f"Passing over {len(passed_over):,} files of other kinds, such as {passed_over[0].name}.")
-    return files
+def _starts_with(path: Path, marks: tuple[bytes, ...]) -> bool:
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        return file.read(8).startswith(marks)
+
+
+def _zstd() -> Any:
+    return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
 class TextFile:
     """Iterates over blocks of decoded text. Compression is told from the content, not from the name."""
 
     def __init__(self, path: Path, encoding: str | None, threads: int) -> None:
-        self.path, self.asked_encoding = path, encoding
+        self.path, self.asked_encoding, self.encoding = path, encoding, ""
+        self.damage: tuple[type[Exception], ...] = (
+            EOFError,
+            RuntimeError,
+            ValueError,
+            zlib.error,
+            lzma.LZMAError,
+            gzip.BadGzipFile,
+        )
         self.raw = path.open("rb")
         magic = self.raw.peek(6)
         self.stream: Any = self.raw
@@ -66,9 +73,15 @@ class TextFile:
             self.stream = gzip.GzipFile(fileobj=self.raw)
         elif magic.startswith(b"\xfd7zXZ"):
             self.stream = lzma.LZMAFile(self.raw)  # noqa: SIM115 (closed in `close`)
+        elif _ZSTD.match(magic):
+            zstd = _zstd()
+            self.stream = zstd.ZstdFile(
+                self.raw, options={zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_BITS}
+            )
+            self.damage += (zstd.ZstdError,)
         elif magic.startswith(_ARCHIVES):
             self.close()
-            raise UserError(f"{path} is a zip, 7z, zstd or Parquet file. Unpack it to XML, text or JSONL first.")
+            raise UserError(f"{path} is a zip or 7z archive. Unpack it first.")
 
     def close(self) -> None:
         self.stream.close()
@@ -86,27 +99,37 @@ class TextFile:
         try:
             for _ in range(16):
                 pieces.append(self.stream.read(_BLOCK_BYTES // 16))
-        except (EOFError, RuntimeError, ValueError, zlib.error, lzma.LZMAError, gzip.BadGzipFile):
+        except self.damage:
             return b"".join(pieces), True
         return b"".join(pieces), False
 
     def __iter__(self) -> Iterator[str]:
-        block, broken = self._read()
-        encoding = detect_encoding(block, self.path, self.asked_encoding) if not broken or block else "utf-8"
-        if is_guess(encoding, self.asked_encoding):
-            say(f"{self.path} is not UTF-8; reading it as {encoding}. Set data.encoding if that is wrong.")
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-        done = 0
+        (block, broken), done = self._read(), 0
+        if block[257:262] == b"ustar":
+            raise UserError(f"{self.path} is a tar archive. Unpack it first.")
+        decoder = io.IncrementalNewlineDecoder(None, translate=True)
+        codec, is_known = codecs.getincrementaldecoder("utf-8")(), False
         while block:
+            if is_new := not is_known and (not done or not block.isascii()):  # ASCII fits any, and so tells nothing
+                self.encoding = detect_encoding(block, self.path, self.asked_encoding)
+                codec, is_known = (
+                    codecs.getincrementaldecoder(self.encoding)(),
+                    self.encoding != "utf-8" or not block.isascii(),
+                )
             try:
-                yield decoder.decode(block)
-            except UnicodeDecodeError as error:
-                raise undecodable(self.path, encoding, f"near byte {done + error.start:,}") from None
+                text = decoder.decode(codec.decode(block))
+            except UnicodeError as error:
+                raise undecodable(
+                    self.path, self.encoding, f"near byte {done + getattr(error, 'start', 0):,}"
+                ) from None
+            if is_new and is_guess(self.encoding, self.asked_encoding):
+                say(_guess_in_words(self.path, self.encoding, text))
+            yield text if done else text.lstrip("\ufeff")
             done += len(block)
             block, broken = (b"", True) if broken else self._read()
         if broken:
             raise CutShortError(self.path, "its compressed data breaks off")
         try:
-            yield decoder.decode(b"", final=True)
+            yield decoder.decode(codec.decode(b"", final=True), final=True)
         except UnicodeDecodeError:
             raise CutShortError(self.path, "it ends in the middle of a character") from None

@@ -12,9 +12,13 @@ _FORMAT_VERSION = 1
 _WORTH_A_WORD = 10**9
 
 
+def _stamp(files: list[Path]) -> str:
+    return storage.digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+
+
 def _corpus_key(files: list[Path], known: Path) -> str:
     """The same for the same bytes, though they were touched or copied. `known` is the file that remembers them."""
-    stamp = storage.digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+    stamp = _stamp(files)
     contents = _known_contents(known)
     if stamp not in contents:
         if (size := sum(path.stat().st_size for path in files)) > _WORTH_A_WORD:

@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from tenfold.console import say
 from tenfold.pipeline.corpus.files import CutShortError, TextFile
-from tenfold.pipeline.corpus.formats import MAX_RECORD_CHARS, OVERSIZE, Dump, Format, SkippedError, open_records
+from tenfold.pipeline.corpus.formats import (
+    MAX_RECORD_CHARS,
+    OVERSIZE,
+    Dump,
+    Format,
+    SkippedError,
+    open_records,
+    parquet_records,
+)
+from tenfold.pipeline.corpus.parquet import ParquetFile, is_parquet
 
 _CHUNK_CHARS = 1 << 20
 _CHUNK_RECORDS = 4096
@@ -33,6 +42,7 @@ class Document(NamedTuple):
     text: str = ""
     fingerprint: bytes = b""
     skipped: str = ""  # the reason, if there is no text
+    broken_sentences: int = 0  # left out for a template that cannot be rendered
 
 
 @dataclass
@@ -42,7 +52,7 @@ class CorpusReader:
     encoding: str | None = None
     allow_truncated: bool = False
     threads: int = 1
-    _open: tuple[int, TextFile] | None = None  # the bytes in earlier files, and the file being read
+    _open: tuple[int, TextFile | ParquetFile] | None = None  # the bytes in earlier files, and the file being read
 
     def bytes_done(self) -> int:
         return self._open[0] + self._open[1].bytes_done() if self._open else 0
@@ -67,10 +77,14 @@ class CorpusReader:
         before = sum(path.stat().st_size for path in self.files[: start.file])
         for index in range(start.file, len(self.files)):
             path = self.files[index]
-            with closing(TextFile(path, self.encoding, self.threads)) as file:
+            file = ParquetFile(path) if is_parquet(path) else TextFile(path, self.encoding, self.threads)
+            with closing(file):
                 self._open = before, file
                 try:
-                    corpus_format, records = open_records(iter(file), path, self.text_key)
+                    if isinstance(file, ParquetFile):
+                        corpus_format, records = parquet_records(file, self.text_key)
+                    else:
+                        corpus_format, records = open_records(iter(file), path, self.text_key)
                     for number, raw in enumerate(records, start=1):
                         if Position(index, number) > start:
                             yield Record(Position(index, number), corpus_format, raw)
@@ -90,8 +104,11 @@ def read_document(record: Record) -> Document:
         text = record.format.parse(record.raw)
     except SkippedError as reason:
         return Document(record.after, skipped=str(reason))
+    broken = record.format.cleaner.broken_sentences if isinstance(record.format, Dump) else 0
     if not text:
-        return Document(record.after, skipped="no text")
+        return Document(record.after, skipped="no text", broken_sentences=broken)
     # Two pages with the same body are duplicates whatever their titles.
     body = text.partition("\n\n")[2] if isinstance(record.format, Dump) else text
-    return Document(record.after, text, hashlib.blake2b(body.encode(), digest_size=12).digest())
+    return Document(
+        record.after, text, hashlib.blake2b(body.encode(), digest_size=12).digest(), broken_sentences=broken
+    )

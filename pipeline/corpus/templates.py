@@ -1,9 +1,10 @@
-"""Templates. Most are dropped; those that carry words or numbers of a sentence are written out."""
+"""Templates. Those that carry words or numbers of a sentence are written out. Others go, and may leave a hole."""
 
 import calendar
 import re
 from collections.abc import Callable
 
+from tenfold.pipeline.corpus.holes import HOLE
 from tenfold.pipeline.corpus.nesting import replace_outermost
 
 Arguments = list[str]
@@ -15,6 +16,18 @@ _NAME = re.compile(r"\{\{([^|{}:]{1,60}+)[|}:]")
 _ARGUMENT_MARKS = re.compile(r"\[\[|\]\]|\|")
 _NAMED = re.compile(r"\s*+([\w -]{1,40}+)=")
 _NUMBER = re.compile(r"[-−+]?[\d.,]*\d[\d.,+/e-]*")
+
+# They mark what a template has made, until the character before it is known.
+_POWER, _INDEX, _NUMERAL = "\x02", "\x03", "\x04"
+_AFTER_DIGIT = {_POWER: "^", _INDEX: "_", _NUMERAL: " "}
+_MARK = re.compile("[\x02-\x04]")
+_ORDINAL = re.compile(r"(?:\d{1,3}|[ivx]{1,5})(?:er|re|e)(?: siècle)?")
+# Notes, sources and signs, which stand in a sentence and are none of its words.
+_WORDLESS = re.compile(
+    r"cit|sfn|efn|harv(?!txt)|ref|réf|note|cn$|fact$|rp?$|clarif|when|who|which|where|why"
+    r"|by whom|according to|dubious|vague|要|来源|來源|#tag"
+    r"|.*(?:needed|link$|icon|inline|source|verif|stub)|update|anchor|flagdeco|clear|-$|nota|senza fonte|sans source"
+)
 
 _RANGE_WORDS = {"-": "–", "–": "–", "x": " × ", "×": " × ", "+/-": " ± ", "±": " ± "} | {
     word + dash: f" {word} " for word in ("to", "and", "or", "by") for dash in ("", "(-)")
@@ -65,21 +78,47 @@ def _value(arguments: Arguments) -> str:
     return arguments[0] + "".join(part if part.startswith("(") else f" ± {part}" for part in arguments[1:2] if part)
 
 
+def _spelled_date(arguments: Arguments) -> str:
+    """Day, month and year, and then notes; or a whole date, and then its format."""
+    if len(arguments) < 2 or arguments[1].lower() in ("dmy", "mdy", "iso", "ymd", "none"):
+        return arguments[0]
+    parts = list(filter(None, arguments[:3]))
+    return ("/" if arguments[1].isdecimal() else " ").join(parts)
+
+
+def _quantity(arguments: Arguments) -> str:
+    """French Wikipedia's: a number, and then units that may each have a power."""
+    if len(arguments) > 2 and arguments[1] in ("à", "et", "ou", "-", "–", "×", "±"):
+        arguments = [" ".join(arguments[:3]), *arguments[3:]]
+    units = (f"^{part}" if _NUMBER.fullmatch(part) else f" {_unit(part)}" for part in arguments[1:] if part)
+    return arguments[0] + "".join(units).replace("m^2", "m²").replace("m^3", "m³")
+
+
 def _each(names: str, rule: Callable[[Arguments], str]) -> dict[str, Callable[[Arguments], str]]:
     return dict.fromkeys(names.split(","), rule)
 
 
 _RULES = {
-    **_each("convert,cvt,unité,unite,dunité,konwerter,конверт,convertir,converti", _convert),
+    **_each("convert,cvt,konwerter,конверт,convertir,converti", _convert),
+    **_each("unité,unite,nombre,num,nb", _quantity),
+    **_each("date,date-,date de naissance,date de décès,data", _spelled_date),
+    **_each(
+        "s,s-,siècle", lambda arguments: f"{''.join(arguments[:2]) if arguments[1:] else arguments[0] + 'e'} siècle"
+    ),
+    **_each("sup,exp", lambda arguments: f"{_POWER}{arguments[0]}"),
+    **_each("sub,ind", lambda arguments: f"{_INDEX}{arguments[0]}"),
+    "oldstyledate": lambda arguments: " ".join(arguments[:2]),
+    "tsl": lambda arguments: arguments[-1],
     **_each("frac,sfrac,fraction", _fraction),
     **_each("birth date,death date,birth date and age,death date and age,start date,end date,dts", _date),
     **_each(
-        "formatnum,nowrap,nobr,nobreak,small,smaller,big,large,sic,abbr,tooltip,em,strong,var,mvar,math,sub,sup,nts,"
+        "formatnum,nowrap,nobr,nobreak,small,smaller,big,large,sic,abbr,tooltip,em,strong,var,mvar,math,nts,"
         "sc,smallcaps,small caps,ill,interlanguage link,vanchor,visible anchor,linktext,nihongo,script/arabic,ipa,"
-        "date,num,nombre,zahl,число,keypress,music,not a typo,proper name,oldstyledate,flag,flagcountry,lang-",
+        "zahl,число,keypress,not a typo,proper name,flag,flagcountry,lang-,仮リンク,読み仮名,link-en,le,"
+        "petites capitales,maiuscoletto,nobold,noitalic,mono,code,samp,kbd,center",
         lambda arguments: arguments[0],
     ),
-    **_each("lang,langx,transl,transliteration,script,rtl-lang,langue", lambda arguments: arguments[-1]),
+    **_each("w,lang,langx,transl,transliteration,script,rtl-lang,langue", lambda arguments: arguments[-1]),
     **_each("quote,blockquote,bquote,cquote,quotation", lambda arguments: f"\n{arguments[0]}\n"),
     **_each("chem,gaps", "".join),
     **_each("us$,usd", lambda arguments: f"US${arguments[0]}"),
@@ -88,6 +127,7 @@ _RULES = {
     **_each("e,x10^", lambda arguments: f"×10^{arguments[0]}"),
     "10^": lambda arguments: f"10^{arguments[0]}",
     "as of": lambda arguments: f"As of {_date(arguments)}",
+    "music": lambda arguments: {"flat": "♭", "b": "♭", "sharp": "♯", "#": "♯", "natural": "♮"}.get(arguments[0], HOLE),
     "val": _value,
     "uss": lambda arguments: f"USS {arguments[0]}",
     "hms": lambda arguments: f"HMS {arguments[0]}",
@@ -95,6 +135,7 @@ _RULES = {
 _CONSTANTS = {
     "ndash": "–", "mdash": "—", "snd": " – ", "snds": " – ", "spaced ndash": " – ", "spnd": " – ", "nbsp": " ",
     "thinsp": " ", "spaces": " ", "·": " · ", "dot": " · ", "'": "&#39;", "'s": "&#39;s", "=": "&#61;", "pi": "π",
+    "e": "e", "er": "er", "re": "re", "%": " %", "n°": "n°", "--": "–", "!": "&#124;",
     "circa": "c.", "c.": "c.", "us$": "US$", "'\"": "&#39;\"", "\"'": "\"&#39;",
 }  # fmt: skip
 
@@ -102,7 +143,21 @@ _CONSTANTS = {
 def expand_templates(text: str) -> str:
     if "{{{" in text:
         text = _PARAMETER.sub("", text)
-    return replace_outermost(text, _BRACES, "{", _render) if "{{" in text else text
+    if "{{" not in text:
+        return text
+    return _MARK.sub(_joint, replace_outermost(text, _BRACES, "{", _render))
+
+
+def _joint(mark: re.Match[str]) -> str:
+    """Digits that a template sets apart must not run into those before it."""
+    before, after = mark.string[max(0, mark.start() - 1) : mark.start()], mark.string[mark.end() : mark.end() + 1]
+    return _AFTER_DIGIT[mark[0]] if before.isdecimal() and (after.isdecimal() or after in ("-", "−", "&", "n")) else ""
+
+
+def _unknown(name: str, template: str) -> str:
+    if _ORDINAL.fullmatch(name):
+        return template[2:-2].partition("|")[0].strip()
+    return "" if "\n" in template or _WORDLESS.match(name) else HOLE
 
 
 def _render(template: str) -> str:
@@ -112,15 +167,18 @@ def _render(template: str) -> str:
     name = match[1].strip().lower().replace("_", " ")
     rule = _RULES.get("lang-" if name.startswith("lang-") else name)
     if rule is None:
-        return _CONSTANTS.get(name, "")
+        return _CONSTANTS.get(name) or _unknown(name, template)
     arguments, named = _split_arguments(expand_templates(template[match.end() : -2]))
     arguments = arguments or [named[key] for key in ("text", "quote") if key in named]
     if not any(arguments):
-        return _CONSTANTS.get(name, "")
+        return _CONSTANTS.get(name, HOLE)
+    if "e" in named and name != "val":
+        arguments[-1 if name == "gaps" else 0] += f"×10^{named['e']}"
     words = rule(arguments)
     if name == "val":
         words += (f"×10^{named['e']}" if "e" in named else "") + f" {named.get('u', named.get('ul', ''))}".rstrip()
-    return words[:1].lower() + words[1:] if name == "as of" and named.get("lc") else words
+    words = words[:1].lower() + words[1:] if name == "as of" and named.get("lc") else words
+    return _NUMERAL + words if words[:1].isdecimal() else words
 
 
 def _split_arguments(body: str) -> tuple[Arguments, dict[str, str]]:

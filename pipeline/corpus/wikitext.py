@@ -8,7 +8,9 @@ import html
 import re
 from collections.abc import Iterable
 
+from tenfold.pipeline.corpus.holes import HOLE, without_broken_sentences
 from tenfold.pipeline.corpus.nesting import replace_outermost
+from tenfold.pipeline.corpus.sections import END_MATTER
 from tenfold.pipeline.corpus.templates import expand_templates
 
 # A dump lists each namespace's main local name, but not the older names that its articles still use.
@@ -37,7 +39,9 @@ _HTML_TAG = re.compile(
     re.I,
 )
 _BREAKING_TAGS = dict.fromkeys(("blockquote", "dd", "div", "dt", "hr", "li", "p", "poem", "tr"), "\n") | {"br": " "}
-_NUMERIC_POWER = re.compile(r"<sup>(?<=\d<sup>)(?=[-−]?\d)")
+# Digits that a tag sets apart from those before them: a fraction, a power or an index.
+_SET_APART = re.compile(r"<(?<=\d<)(?:(?:sup|small)>(?=\d++(?:</sup>)?(?:[/⁄]|&frasl;))|(sup|sub)>(?=[-−]?\d|&minus;))")
+_CHINESE_VARIANTS = re.compile(r"-\{([^{}]*+)\}-")
 
 _TABLE_MARKS = re.compile(r"\n[ \t:]*+(?:\{\||\|\}(?!\}))")
 _HTML_TABLE_MARKS = re.compile(r"</?table\b[^<>]*+>")
@@ -62,55 +66,28 @@ _SPACE_BEFORE_STOP = re.compile(r" (?=[,.](?![\w.]))")
 _REPEATED_COMMAS = re.compile(r",[,;]++|,(?=\.(?!\.))")
 _HAS_WORD = re.compile(r"\w")
 
-_END_MATTER = frozenset(
-    [
-        "see also",
-        "references",
-        "external links",
-        "further reading",
-        "notes",
-        "footnotes",
-        "citations",
-        "sources",
-        "bibliography",
-        "notes and references",
-        "weblinks",
-        "einzelnachweise",
-        "siehe auch",
-        "literatur",
-        "liens externes",
-        "voir aussi",
-        "notes et références",
-        "enlaces externos",
-        "referencias",
-        "véase también",
-        "примечания",
-        "ссылки",
-        "см. также",
-        "източници",
-        "външни препратки",
-        "вижте също",
-    ]
-)
-
 
 class Cleaner:
     def __init__(self, local_namespaces: Iterable[str] = ()) -> None:
         """`local_namespaces` are this wiki's names for files, media and categories."""
         self.hidden = frozenset(_HIDDEN_NAMESPACES.split()) | {name.lower() for name in local_namespaces}
+        self.broken_sentences = 0  # that the last page lost
 
     def clean(self, wikitext: str) -> str:
         """Raises TooDeepError past the nesting limit."""
         text = expand_templates(_remove_opaque(wikitext))
+        text = _CHINESE_VARIANTS.sub(_first_variant, text) if "}-" in text else text
         text = _remove_tables("\n" + text)
         text = _EXTERNAL_LINK.sub(r"\1", text)
         text = self._resolve_links(_PLAIN_LINK.sub(_first_group, text))
         text = _STRAY_MARKS.sub("", _UNCLOSED_FILE.sub("", _UNCLOSED_TEMPLATE.sub("", text)))
         text = _QUOTES.sub(lambda match: "'" if len(match[0]) == 4 else "", text)
-        text = _HTML_TAG.sub(lambda match: _BREAKING_TAGS.get(match[1].lower(), ""), _NUMERIC_POWER.sub("^", text))
+        text = _HTML_TAG.sub(lambda match: _BREAKING_TAGS.get(match[1].lower(), ""), _SET_APART.sub(_sign, text))
         text = _keep_prose(_MAGIC_WORD.sub("", text))
         # Entities come last, so that what an author escaped is never read as markup.
-        return _tidy(_ENTITY.sub(lambda match: html.unescape(f"&{match[1]};"), text))
+        text = _ENTITY.sub(lambda match: html.unescape(f"&{match[1]};"), text)
+        text, self.broken_sentences = without_broken_sentences(text.replace("\xa0", " ")) if HOLE in text else (text, 0)
+        return _tidy(text)
 
     def _resolve_links(self, text: str) -> str:
         return replace_outermost(text, _LINK_MARKS, "[", self._link_text) if "[[" in text else text
@@ -125,6 +102,16 @@ class Cleaner:
             if not label and _LANGUAGE_CODE.fullmatch(prefix):
                 return ""
         return self._resolve_links(label or target.lstrip(":"))
+
+
+def _sign(match: re.Match[str]) -> str:
+    return {"sup": "^", "sub": "_"}.get(match[1], " ")
+
+
+def _first_variant(match: re.Match[str]) -> str:
+    flags, bar, words = match[1].partition("|") if re.match(r"[A-Z;-]{1,5}\|", match[1]) else ("", "", match[1])
+    variant = re.search(r"(?:^|;) *zh[a-z-]* *:([^;]*)", words)
+    return "" if bar and flags not in ("A", "R") else variant[1].strip() if variant else words
 
 
 def _first_group(match: re.Match[str]) -> str:
@@ -149,6 +136,8 @@ def _remove_opaque(text: str) -> str:
         content, position = text[position : closing.start()], closing.end()
         if name == "nowiki" or (name in ("math", "chem", "ce") and not _TEX.search(content)):
             pieces.append(content.translate(_AS_ENTITIES))
+        elif name in ("math", "chem", "ce"):
+            pieces.append(HOLE)
     pieces.append(text[position:])
     return "".join(pieces)
 
@@ -169,15 +158,16 @@ def _keep_prose(text: str) -> str:
     skipped_level = 0
     for raw in text.split("\n"):
         line = raw.strip()
+        line = line.replace(HOLE, "").strip() if line.strip(HOLE + " ").startswith(("=", "|", "!")) else line
         if not line:
             continue
         if line[0] == "=" and line[-1] == "=":
             level, title = len(line) - len(line.lstrip("=")), line.strip("= \t")
             if not skipped_level or level <= skipped_level:
-                skipped_level = level if title.lower() in _END_MATTER else 0
+                skipped_level = level if title.lower() in END_MATTER else 0
                 headings = [*(heading for heading in headings if heading[0] < min(level, 6)), (min(level, 6), title)]
             continue
-        line = line.lstrip("*#:; \t")
+        line = line.lstrip("*#:; \t") if line[0] != HOLE else re.sub(r"^[\x01 ]++[*#:;][*#:; \t]*+", "", line)
         if skipped_level or line.startswith(("|", "!", "{|", "----")) or not _HAS_WORD.search(line):
             continue
         if headings:

@@ -67,6 +67,7 @@ def export(
             "model": asdict(checkpoint.model),
             "source": {"stage": checkpoint.lineage.stage, "step": checkpoint.progress.step},
             "end_id": tokenizer.end_id,
+            "stop_ids": sorted(tokenizer.stop_ids),
             "tokenizer_size": tokenizer.size,
             "template": template and asdict(template),
             "generation": {

@@ -80,6 +80,7 @@ class Model:
     def __init__(self, folder: Path, settings: dict[str, Any], options: argparse.Namespace) -> None:
         self.encoder, self.decoder = load_tokenizers(folder / "tokenizer.json")
         self.end, self.size = settings["end_id"], settings["tokenizer_size"]
+        self.stops = settings.get("stop_ids", [self.end])
         self.template = None if options.no_template else settings["template"]
         self.passage = as_text(options.context_file.read_bytes()).strip() if options.context_file else ""
         self.options, self.random = options, np.random.default_rng(options.seed)
@@ -111,22 +112,24 @@ class Model:
             if not np.isfinite(logits).all():
                 raise EngineError("The model's output is NaN or infinite. Use an fp32 export, or --provider cpu.")
             tokens = [sample(logits, self.random.random(), options.temperature, options.top_k, options.top_p)]
-            if tokens[0] == self.end:
+            if tokens[0] in self.stops:
                 return
             yield tokens[0]
 
-    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Holds back a character until all its bytes are there."""
-        seen, shown = [], 0
+    def stream(self, tokens: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
+        """Holds back a character until all its bytes are there. A token's text may depend on those before it."""
+        seen, shown = list(after)[-8:], 0
+        start = len(self.decoder.decode(seen, skip_special_tokens=False))
         for token in tokens:
             seen.append(token)
-            text = self.decoder.decode(seen, skip_special_tokens=False).rstrip("\ufffd")
-            text = text.lstrip() if self.template else text
+            text = self.decoder.decode(seen, skip_special_tokens=False).rstrip("\ufffd")[start:]
+            text = text.removeprefix(self.template["answer_prefix"]) if self.template else text
             yield text[shown:]
             shown = max(shown, len(text))
 
     def reply(self, prompt: str) -> None:
-        for piece in self.stream(self.generate(self.encode(prompt))):
+        tokens = self.encode(prompt)
+        for piece in self.stream(self.generate(tokens), tokens):
             print(piece, end="", flush=True)
         print(flush=True)
 

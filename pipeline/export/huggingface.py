@@ -37,6 +37,7 @@ def export_to_transformers(checkpoint: Checkpoint, folder: Path, generation: Inf
     config, tensors = as_transformers(checkpoint.model, weights)
     template = checkpoint.lineage.template if generation.template else None
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_id)
+    stops = {"eos_token_id": sorted(tokenizer.stop_ids)} if len(tokenizer.stop_ids) > 1 else {}
     with replacing(folder, EXPORTED) as draft:
         try:
             save_file(tensors, draft / WEIGHTS, metadata={"format": "pt"})
@@ -47,7 +48,7 @@ def export_to_transformers(checkpoint: Checkpoint, folder: Path, generation: Inf
         _write_json(draft / CONFIG, config | ends | {"pad_token_id": None})
         shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors writes for its owner alone
         settings = _generation(checkpoint, tokenizer, generation, answering=template is not None)
-        _write_json(draft / "generation_config.json", settings | ends | {"pad_token_id": tokenizer.end_id})
+        _write_json(draft / "generation_config.json", settings | ends | stops | {"pad_token_id": tokenizer.end_id})
         _write_tokenizer(tokenizer, checkpoint.model.context, draft)
         say("Checking it in transformers.")
         report = Report([_check(draft, checkpoint, weights, tokenizer)], None)

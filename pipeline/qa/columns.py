@@ -11,15 +11,20 @@ from tenfold.pipeline.data import DataConfig
 _NAMES = {
     "question": (
         "question questions",
-        "q query prompt instruction input questiontext frage pregunta pergunta domanda vraag вопрос",
+        "q query prompt instruction questiontext frage pregunta pergunta domanda vraag вопрос",
+        "input",
     ),
     "answer": (
         "answer answers",
         "a response completion output reply target answertext antwort respuesta resposta réponse risposta "
         "antwoord ответ",
+        "correct correctanswer answerkey correctoption",
     ),
     "context": ("context contexts", "passage paragraph kontext contexto contexte contesto контекст"),
 }
+_BESIDE_OPTIONS = {"question": "ctx stem sentence", "answer": "label answeridx answerindex cop key gold solution"}
+_OPTION = re.compile(r"(?:(?:option|choice|answer|opt|op|ending|sol)([a-j0-9])|([a-j]))")
+_OPTION_LISTS = ("choices", "options", "endings", "alternatives", "answerchoices")
 
 
 class Columns(NamedTuple):
@@ -32,6 +37,22 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
 
+def _option_columns(header: Sequence[str]) -> list[int]:
+    """A run such as A, B, C or option1, option2, in its order; or one column of lists."""
+    runs: dict[str, dict[str, int]] = {}
+    for index, name in enumerate(map(_plain, header)):
+        if match := _OPTION.fullmatch(name):
+            runs.setdefault(name[:-1], {})[match[1] or match[2]] = index
+    for stem, run in runs.items():
+        labels = "".join(sorted(run))
+        # answer1 and answer2 are as often two right answers.
+        if len(run) > 1 and any(
+            order.startswith(labels) for order in ("abcdefghij", *("0123456789", "123456789") * (stem != "answer"))
+        ):
+            return [run[label] for label in labels]
+    return [index for index, name in enumerate(header) if _plain(name) in _OPTION_LISTS][:1]
+
+
 def _candidates(header: Sequence[str], role: str, data: DataConfig) -> list[int]:
     asked = getattr(data, f"{role}_column")
     if asked is not None:
@@ -41,8 +62,9 @@ def _candidates(header: Sequence[str], role: str, data: DataConfig) -> list[int]
         return exact or similar or numbered
     # A unit or note may follow the name, as in "Answer (short)".
     names = [_plain(re.sub(r"\s*[(\[].{0,40}$", "", name)) if len(name) < 80 else "" for name in header]
-    for tier in _NAMES[role]:
-        if found := [index for index, name in enumerate(names) if name in tier.split()]:
+    options = _option_columns(header)
+    for tier in (*_NAMES[role], _BESIDE_OPTIONS.get(role, "") * bool(options)):
+        if found := [index for index, name in enumerate(names) if name in tier.split() and index not in options]:
             return found
     return []
 
@@ -69,6 +91,9 @@ def choose_columns(header: Sequence[str], data: DataConfig, source: str) -> Colu
         chosen[role] = found[0] if found else None
     question, answer, context = chosen.values()
     assert question is not None and answer is not None
+    if context is None and data.context_column is None:  # Alpaca's input is what its instruction is about
+        inputs = (index for index, name in enumerate(header) if _plain(name) == "input")
+        context = next((index for index in inputs if index not in (question, answer)), None)
     require(
         len({question, answer, context}) == 3,
         f"One column of {source} has two roles. Its columns are: {listed}. Set data.question_column, "

@@ -11,9 +11,10 @@ from tenfold.console import list_counts
 from tenfold.errors import UserError, require
 
 MAX_ROW_CHARS = 1_000_000
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds conversations
 _MAX_HELD_OUT = 2000
 _INVISIBLE = re.compile("[\ufeff\u200b\x00\x1a\ud800-\udfff]")
+_INDENT = re.compile(r"\n*+(\t++| {2,}+)(?=\S)")
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,21 @@ class Example:
     answers: tuple[str, ...]  # the first is trained on; any of them counts as right
     context: str = ""
     answer_start: int = -1  # in the context, if it is there
+    system: str = ""
+    later: tuple[tuple[str, str], ...] = ()  # a conversation's further questions and answers
 
 
 def tidy(text: str) -> str:
     text = _INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     return unicodedata.normalize("NFC", text).strip()
+
+
+def _with_indent(answer: str, question: str) -> str:
+    """Code keeps its first line's indentation. One space, or spaces that line up a table, are none."""
+    text = _INVISIBLE.sub("", answer).replace("\r\n", "\n")
+    indent = _INDENT.match(text)
+    is_code = indent and ("\n" in text[indent.end() :] or question.endswith("\n"))
+    return indent[1] + tidy(text) if indent and is_code else tidy(text)
 
 
 @dataclass
@@ -35,6 +46,7 @@ class ExampleSet:
     examples: list[Example] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)  # where each reason first arose
+    notes: list[str] = field(default_factory=list)  # how the file was read
 
     def skip(self, reason: str, place: str) -> None:
         self.skipped[reason] += 1
@@ -44,13 +56,21 @@ class ExampleSet:
         """`near` is roughly where the answer starts in the context, for an answer that stands there twice."""
         if len(question) + len(context) + sum(map(len, answers)) > MAX_ROW_CHARS:
             return self.skip(f"over {MAX_ROW_CHARS:,} characters", place)
+        kept = tuple(dict.fromkeys(filter(None, (_with_indent(answer, question) for answer in answers))))
         question, context = tidy(question), tidy(context)
-        kept = tuple(dict.fromkeys(filter(None, map(tidy, answers))))
         if not question or not kept:
             return self.skip("no answer" if question else "no question", place)
         starts = (match.start() for match in re.finditer(re.escape(kept[0]), context, re.IGNORECASE))
         start = min(starts, key=lambda start: abs(start - near), default=-1) if context else -1
         return self.examples.append(Example(question, kept, context, start))
+
+    def add_conversation(self, place: str, system: str, turns: list[tuple[str, str]]) -> None:
+        if len(system) + sum(len(text) for turn in turns for text in turn) > MAX_ROW_CHARS:
+            return self.skip(f"over {MAX_ROW_CHARS:,} characters", place)
+        kept = [(tidy(question), _with_indent(answer, question)) for question, answer in turns]
+        if not kept or not all(map(all, kept)):
+            return self.skip("an empty turn" if kept else "no answer", place)
+        return self.examples.append(Example(kept[0][0], kept[0][1:], system=tidy(system), later=tuple(kept[1:])))
 
     def describe(self) -> str:
         counts = {
@@ -73,7 +93,15 @@ class ExampleSet:
         content = storage.read_versioned(path, "examples", FORMAT_VERSION, fix=fix)
         try:
             rows = content["examples"]
-            return cls(content["source"], [Example(**{**row, "answers": tuple(row["answers"])}) for row in rows])
+            return cls(
+                content["source"],
+                [
+                    Example(
+                        **{**row, "answers": tuple(row["answers"]), "later": tuple(map(tuple, row.get("later", ())))}
+                    )
+                    for row in rows
+                ],
+            )
         except (KeyError, TypeError):
             raise UserError(f"{path} is damaged. {fix}") from None
 

@@ -1,83 +1,96 @@
-"""Q&A in JSON Lines, a JSON list or SQuAD's format."""
+"""Q&A in JSON Lines, a JSON list, pandas' layouts or SQuAD's format."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tenfold.errors import UserError
 from tenfold.pipeline.data import DataConfig
-from tenfold.pipeline.qa.columns import choose_columns, header_score
+from tenfold.pipeline.qa.columns import header_score
+from tenfold.pipeline.qa.conversations import messages_in
 from tenfold.pipeline.qa.examples import ExampleSet
+from tenfold.pipeline.qa.rows import add_rows
+from tenfold.pipeline.qa.values import items, parse_json
 
 _MALFORMED = object()
-
-
-def _parse(text: str) -> Any:
-    """Numbers stay as they were written, so that an answer of 1.50 keeps its zero."""
-    return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False)
 
 
 def _lines(text: str) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(text.split("\n"), start=1):
         if line := line.strip("\ufeff \t\r\x1a,"):
             try:
-                yield f"line {number}", _parse(line)
+                yield f"line {number}", parse_json(line)
             except (ValueError, RecursionError):
                 yield f"line {number}", _MALFORMED
 
 
 def _rows(text: str, source: str) -> list[tuple[str, Any]]:
     try:
-        whole = _parse(text)
+        whole = parse_json(text)
     except (ValueError, RecursionError) as error:
         rows = list(_lines(text if "\n" in text else text.replace("\r", "\n")))
         if 2 * sum(isinstance(row, dict) for _, row in rows) < len(rows) or text.lstrip().startswith("["):
             problem = "it nests too deeply" if isinstance(error, RecursionError) else error
             raise UserError(f"{source} is not valid JSON: {problem}. Repair it, or export it again.") from None
         return rows
-    if isinstance(whole, dict):
+    if isinstance(whole, dict) and (table := _transposed(whole)):
+        whole = table
+    elif isinstance(whole, dict):
         lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        whole = lists[0] if len(lists) == 1 and not header_score(list(whole), DataConfig()) else [whole]
-    return [(f"item {number}", row) for number, row in enumerate(_items(whole), start=1)]
+        whole = (
+            lists[0]
+            if len(lists) == 1 and not (header_score(list(whole), DataConfig()) or messages_in(lists[0]))
+            else [whole]
+        )
+    return [(f"item {number}", row) for number, row in enumerate(items(whole), start=1)]
 
 
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _transposed(whole: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of a table that is stored by column, or in pandas' `split` layout."""
+    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
+        return [dict(zip(map(str, whole["columns"]), items(row), strict=False)) for row in whole["data"]]
+    values = list(whole.values())
+    if (
+        all(isinstance(value, list) for value in values)
+        and len(set(map(len, values))) == 1
+        and header_score(list(whole), DataConfig())
+    ):
+        return (
+            None
+            if any(map(messages_in, values))
+            else [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
+        )
+    if not values or not all(isinstance(value, dict) for value in values):
+        return None
+    if header_score(list(whole), DataConfig()) or all(key.isdecimal() for key in values[0]):
+        return [{name: column.get(key) for name, column in whole.items()} for key in values[0]]
+    return values  # rows by their id
 
 
 def _flatten_squad(place: str, row: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(row, dict) and "paragraphs" in row:
-        for paragraph in _items(row["paragraphs"]):
+        for paragraph in items(row["paragraphs"]):
             yield from _flatten_squad(place, paragraph)
     elif isinstance(row, dict) and "qas" in row:
-        for item in _items(row["qas"]):
+        for item in items(row["qas"]):
             yield place, {"context": row.get("context"), **item} if isinstance(item, dict) else item
+    elif messages_in(row):
+        yield place, {"messages": row}
+    elif isinstance(row, dict) and isinstance(row.get("question"), dict) and "stem" in row["question"]:  # ARC's own
+        yield place, row | {"question": row["question"]["stem"], "choices": row["question"].get("choices")}
     else:
         yield place, row
 
 
-def _text(value: Any) -> str:
-    return json.dumps(value) if isinstance(value, bool) else value if isinstance(value, str) else ""
-
-
-def _answers(value: Any) -> tuple[list[str], int]:
-    """From a string, a list of them, SQuAD's list of objects, or one object of lists; and the first one's offset."""
-    texts, starts = [], []
-    for item in _items(value):
-        texts += _items(item.get("text")) if isinstance(item, dict) else [item]
-        starts += _items(item.get("answer_start")) if isinstance(item, dict) else []
-    start = _text(starts[0]) if starts else ""
-    return [_text(text) for text in texts], int(start) if start.isdecimal() and len(start) < 10 else 0
+def add_objects(found: Iterable[tuple[str, Any]], data: DataConfig, examples: ExampleSet) -> None:
+    objects = []
+    for place, row in (item for pair in found for item in _flatten_squad(*pair)):
+        if isinstance(row, dict):
+            objects.append((place, row))
+        else:
+            examples.skip("malformed JSON" if row is _MALFORMED else "not an object", place)
+    if keys := list(dict.fromkeys(key for _, row in objects for key in row)):
+        add_rows(keys, [(place, [row.get(key) for key in keys]) for place, row in objects], data, examples)
 
 
 def read_json(text: str, data: DataConfig, examples: ExampleSet) -> None:
-    rows = [item for place, row in _rows(text, examples.source) for item in _flatten_squad(place, row)]
-    keys = list(dict.fromkeys(key for _, row in rows if isinstance(row, dict) for key in row))
-    columns = choose_columns(keys, data, examples.source) if keys else None
-    for place, row in rows:
-        if columns is None or not isinstance(row, dict):
-            examples.skip("malformed JSON" if row is _MALFORMED else "not an object", place)
-            continue
-        question, answer, context = (None if index is None else row.get(keys[index]) for index in columns)
-        answers, near = _answers(answer)
-        examples.add(place, _text(question), answers, "\n".join(map(_text, _items(context))), near)
+    add_objects(_rows(text, examples.source), data, examples)

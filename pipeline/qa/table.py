@@ -6,12 +6,14 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from string import ascii_uppercase
 from typing import Literal
 
 from tenfold.errors import UserError
 from tenfold.pipeline.data import DataConfig
-from tenfold.pipeline.qa.columns import Columns, choose_columns, header_score
+from tenfold.pipeline.qa.columns import Columns, choose_columns
 from tenfold.pipeline.qa.examples import MAX_ROW_CHARS, ExampleSet
+from tenfold.pipeline.qa.rows import Rows, add_rows, names_columns
 
 _SEPARATORS = (",", "\t", ";", "|")
 _HEADER_WITHIN_ROWS, _HEADER_WITHIN_CHARS = 50, 2 * MAX_ROW_CHARS
@@ -31,11 +33,23 @@ def _rows(text: str, separator: str, quoted: bool = True) -> Iterator[tuple[int,
             if reader.line_num > start:
                 # An open quote runs on to the end or to some later cell's quote, and swallow the rows between.
                 list(csv.reader(lines[start - 1 : reader.line_num], reader.dialect, strict=True))
+            elif quoted and '"' in (line := lines[start - 1]):
+                row = _with_literal_quotes(line, separator) or row
             if any(cell.strip() for cell in row):
                 yield start, row
             start = reader.line_num + 1
     except csv.Error:
         raise csv.Error(start) from None
+
+
+def _with_literal_quotes(line: str, separator: str) -> list[str] | None:
+    """Where a cell only starts with a quotation, as in `"Hamlet" is by whom?`, csv would drop the quotes."""
+    mark = re.escape(separator)
+    cell = rf'{mark} *+(?:"((?:[^"]|"")*+)" *+(?={mark}|$)|((?:"[^"]*+")?[^{mark}]*+))'
+    cells = re.findall(cell, separator + line.rstrip("\r\n"))
+    if not any(literal.startswith('"') for _, literal in cells):
+        return None
+    return [literal or quoted.replace('""', '"') for quoted, literal in cells]
 
 
 def _find_header(text: str, data: DataConfig) -> tuple[str, int, list[str]]:
@@ -56,7 +70,7 @@ def _find_header(text: str, data: DataConfig) -> tuple[str, int, list[str]]:
         widths = [len(row) for _, row in rows]
         for line, row in rows:
             several, alike = sum(bool(cell.strip()) for cell in row) > 1, widths.count(len(row))
-            named = by_name and several and header_score(row, data) == 2
+            named = by_name and names_columns(row, data) and (several or len(row) == 1 == line)
             usual = several and 2 * alike >= len(rows)
             rank = (1, 0, -line) if named else (0, alike if usual else 0, -line)
             best = max(best, (rank, separator, line, row), key=lambda option: option[0])
@@ -86,20 +100,28 @@ def read_table(text: str, data: DataConfig, examples: ExampleSet) -> None:
         ) from None
     if not rows:
         return
-    header = header or rows[0][1]
-    if data.header or data.question_column or data.answer_column:
-        columns = choose_columns(header if data.header else [""] * len(header), data, examples.source)
-    else:
-        columns = _unnamed_columns(len(header), examples.source)
-    for line, row in rows[data.header :]:
-        place = f"line {line}"
-        if any(cell.strip() for cell in row[len(header) :]):
+    add_table(header or rows[0][1], [(f"line {line}", row) for line, row in rows], data, examples, separator)
+
+
+def add_table(header: list[str], rows: Rows, data: DataConfig, examples: ExampleSet, separator: str = "") -> None:
+    """`rows` start with the header, if there is one."""
+    kept = []
+    for place, row in rows[data.header :]:
+        if separator and any(cell.strip() for cell in row[len(header) :]):
             examples.skip(f"more cells than the header, so a {separator!r} needs quotes", place)
         elif data.header and [cell.strip("\ufeff ") for cell in row] == [cell.strip() for cell in header]:
             examples.skip("repeated header", place)
         else:
-            question, answer, context = (_cell(row, index) for index in columns)
-            examples.add(place, question, [answer], context)
+            kept.append((place, [_cell(row, index) for index in range(len(header))]))
+    blank, letters = [""] * len(header), list(ascii_uppercase[: len(header) - 2])
+    if data.header:
+        add_rows(header, kept, data, examples)
+    elif len(letters) > 2 and all(row[-1].strip() in letters for _, row in kept) and not data.answer_column:  # MMLU's
+        add_rows(["question", *letters, "answer"], kept, data, examples)
+    elif data.question_column or data.answer_column:
+        add_rows(blank, kept, data, examples, choose_columns(blank, data, examples.source))
+    else:
+        add_rows(blank, kept, data, examples, _unnamed_columns(len(header), examples.source))
 
 
 def _unnamed_columns(width: int, source: str) -> Columns:
@@ -108,6 +130,6 @@ def _unnamed_columns(width: int, source: str) -> Columns:
     return Columns(0, 1, None)
 
 
-def _cell(row: list[str], index: int | None) -> str:
-    cell = row[index] if index is not None and index < len(row) else ""
+def _cell(row: list[str], index: int) -> str:
+    cell = row[index] if index < len(row) else ""
     return match[1] if (match := _EXCEL_TEXT.fullmatch(cell)) else cell

@@ -10,7 +10,9 @@ class Template:
     question_with_context: str = "Context: {context}\nQuestion: {question}\nAnswer:"
     answer_prefix: str = " "
 
-    def prompt(self, question: str, context: str = "") -> str:
+    def prompt(self, question: str, context: str = "", system: str = "") -> str:
         values = {"question": question, "context": context}
         frame = self.question_with_context if context else self.question
-        return re.sub(r"\{(question|context)\}", lambda match: values[match[1]], frame)
+        return f"System: {system}\n" * bool(system) + re.sub(
+            r"\{(question|context)\}", lambda match: values[match[1]], frame
+        )

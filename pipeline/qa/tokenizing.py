@@ -1,5 +1,7 @@
 """An example as tokens: the prompt, the whole answer and the end token, within the model's context."""
 
+import itertools
+import re
 import zlib
 
 import numpy as np
@@ -7,17 +9,19 @@ import numpy as np
 from tenfold.pipeline.qa.examples import Example
 from tenfold.pipeline.qa.template import Template
 from tenfold.pipeline.tokens.tokenizer import Tokenizer
-from tenfold.pipeline.training.batches import Row
+from tenfold.pipeline.training.batches import Row, TurnsRow
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
 
 
 def encode_example(example: Example, tokenizer: Tokenizer, template: Template, context_length: int) -> Row | None:
-    """None if the question and the answer alone are too long. Only the context is ever cut.
+    """None if the question and the answer alone are too long. Only the context, or a conversation's end, is cut.
 
     The prompt is tokenised by itself, as it is at inference, so that no token straddles it and the answer.
     """
-    answer = [*tokenizer.encode(template.answer_prefix + example.answers[0]), tokenizer.end_id]
+    answer = _answer_tokens(example.answers[0], tokenizer, template)
     room = context_length + 1 - len(answer)  # the last token is only a target
-    prompt = tokenizer.encode(template.prompt(example.question, example.context))
+    prompt = tokenizer.encode(template.prompt(example.question, example.context, example.system))
     if len(prompt) > room and example.context:
         offsets = tokenizer.offsets(example.context)
         keep = len(offsets)
@@ -25,8 +29,39 @@ def encode_example(example: Example, tokenizer: Tokenizer, template: Template, c
             keep -= len(prompt) - room
             if (cropped := _crop(example, offsets, keep)) is None:
                 return None
-            prompt = tokenizer.encode(template.prompt(example.question, cropped))
-    return Row(np.array(prompt + answer, np.int64), len(prompt)) if len(prompt) <= room else None
+            prompt = tokenizer.encode(template.prompt(example.question, cropped, example.system))
+    if len(prompt) > room:
+        return None
+    tokens, questions = prompt + answer, []
+    for question, reply in example.later:
+        asked, answer = (
+            tokenizer.encode_after(".", "\n" + template.prompt(question)),
+            _answer_tokens(reply, tokenizer, template),
+        )
+        if len(tokens) + len(asked) + len(answer) > context_length + 1:
+            break
+        questions.append((len(tokens), len(tokens) + len(asked)))
+        tokens += asked + answer
+    if not questions:
+        return Row(np.array(tokens, np.int64), len(prompt))
+    row = TurnsRow(np.array(tokens, np.int64), len(prompt))
+    row.questions = questions
+    return row
+
+
+def _answer_tokens(answer: str, tokenizer: Tokenizer, template: Template) -> list[int]:
+    return [*tokenizer.encode_after(template.question, template.answer_prefix + answer), tokenizer.end_id]
+
+
+def framed(row: Row, tokenizer: Tokenizer) -> str:
+    """As the model reads it, with what it learns to write in ⟦⟧."""
+    edges = [0, row.first_target, *(edge for span in getattr(row, "questions", ()) for edge in span), len(row.tokens)]
+    tokens, parts = row.tokens.tolist(), []
+    for index, (start, end) in enumerate(itertools.pairwise(edges[:9])):
+        text = "".join(tokenizer.stream(tokens[start:end], after=tokens[:start]))
+        text = _UNPRINTABLE.sub("\ufffd", text if len(text) < 400 else f"{text[:200]} … {text[-200:]}")
+        parts.append(f"⟦{text}⟧" if index % 2 else text)
+    return "".join(parts)
 
 
 def _crop(example: Example, offsets: list[tuple[int, int]], keep: int) -> str | None:

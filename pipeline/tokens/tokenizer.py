@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -13,6 +13,9 @@ from tenfold.errors import UserError, require
 FILE_NAME = "tokenizer.json"
 END_TOKEN = "<|endoftext|>"
 _END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>", "[SEP]")
+# A chat model ends its turn with one of these, also after it is fine-tuned here.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>")
+_ANCHOR = 8  # tokens or characters before a text, on which its own may depend
 
 
 class Tokenizer:
@@ -31,6 +34,7 @@ class Tokenizer:
         self._inner.add_special_tokens([end_token])
         self._inner.encode_special_tokens = True
         self.size: int = max(self._inner.get_vocab().values()) + 1
+        self.stop_ids: set[int] = {self.end_id, *map(self._inner.token_to_id, _TURN_ENDS)} - {None}  # they end a reply
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
@@ -67,6 +71,24 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """As they stand in the joined text. SentencePiece's kind would put a space before a text that stands alone."""
+        start, joined = self.encode(before[-_ANCHOR:]), self.encode(before[-_ANCHOR:] + text)
+        return joined[len(start) :] if joined[: len(start)] == start else self.encode(text)
+
+    def encode_with_special_tokens(self, text: str) -> list[int]:
+        self._inner.encode_special_tokens = False
+        try:
+            return self.encode(text)
+        finally:
+            self._inner.encode_special_tokens = True
+
+    @functools.cached_property
+    def unknown_id(self) -> int | None:
+        model = json.loads(self.definition)["model"]
+        found = self._inner.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        return None if found == self.end_id else found
+
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """Each token's span of characters."""
         return self._inner.encode(text, add_special_tokens=False).offsets
@@ -74,10 +96,11 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return self._inner.decode(ids, skip_special_tokens=False)
 
-    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Text as tokens arrive, holding back a character until all its bytes are there."""
-        window: list[int] = []  # starts with tokens already shown, since a token's text may depend on the one before
-        shown_ids, shown_text = 0, ""
+        # It starts with tokens already shown, such as the prompt's, since a token's text may depend on the one before.
+        window = list(after[-_ANCHOR:])
+        shown_ids, shown_text = len(window), self.decode(window)
         for token in ids:
             window.append(token)
             text = self.decode(window)

@@ -19,6 +19,12 @@ class Row(NamedTuple):
     first_target: int = 1  # tokens before this one are only read
 
 
+class TurnsRow(Row):
+    """A conversation, in which later questions are only read too."""
+
+    questions: Sequence[tuple[int, int]] = ()  # spans of its tokens
+
+
 class Rows(NamedTuple):
     """Rows that are padded to one length."""
 
@@ -64,8 +70,11 @@ def micro_batches(rows: Sequence[Row], shape: Shape) -> list[Batch]:
     batches = []
     for start in range(0, len(rows), shape.rows):
         inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
-        for index, (tokens, first_target) in enumerate(rows[start : start + shape.rows]):
+        for index, row in enumerate(rows[start : start + shape.rows]):
+            tokens, first_target = row
             inputs[index, : len(tokens) - 1] = tokens[:-1]
             targets[index, first_target - 1 : len(tokens) - 1] = tokens[first_target:]
+            for first, end in row.questions if isinstance(row, TurnsRow) else ():
+                targets[index, first - 1 : end - 1] = IGNORE
         batches.append(Batch(torch.from_numpy(inputs), torch.from_numpy(targets)))
     return batches
