@@ -21,15 +21,19 @@ def _leaves_hole(line: str, start: int, end: int) -> bool:
     before, after = line[max(0, start - 4) : start], line[end : end + 1]
     if not before.strip(" ") or before.rstrip(' "”»)').endswith((*".!?。！？",)):
         return after.islower() or after in (*",、，'’はがの是",) or (after == "." and before.endswith(" "))
+    if before[-1].isalpha() and after.isalpha() and line[end - 1] == HOLE:  # two words would run together
+        return True
     return (before[-1] == " " and bool(after or before[-2:-1] != ":")) or bool(_JOINED.match(before[-1]))
 
 
 def without_broken_sentences(text: str) -> tuple[str, int]:
     """And how many there were."""
-    lines, count = text.split("\n"), 0
-    for index, line in enumerate(lines):
+    lines, count = [], 0
+    for line in text.split("\n"):
         if HOLE not in line:
+            lines.append(line)
             continue
+        line = line.replace("\xa0", " ")
         line = _BRACKETS.sub(lambda match: _ITEM.sub("", match[0]) if HOLE in match[0] else match[0], line)
         line = _RUN.sub(lambda run: HOLE if _leaves_hole(run.string, *run.span()) else run[0].replace(HOLE, ""), line)
         if HOLE in line:
@@ -37,5 +41,5 @@ def without_broken_sentences(text: str) -> tuple[str, int]:
             sentences = [line[start:end] for start, end in itertools.pairwise(ends)]
             count += sum(HOLE in sentence for sentence in sentences)
             line = "".join(sentence for sentence in sentences if HOLE not in sentence)
-        lines[index] = line
-    return "\n".join(line for line, old in zip(lines, text.split("\n"), strict=True) if line.strip() or not old), count
+        lines += [line] if line.strip() else []
+    return "\n".join(lines), count

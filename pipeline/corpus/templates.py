@@ -18,9 +18,9 @@ _NAMED = re.compile(r"\s*+([\w -]{1,40}+)=")
 _NUMBER = re.compile(r"[-−+]?[\d.,]*\d[\d.,+/e-]*")
 
 # They mark what a template has made, until the character before it is known.
-_POWER, _INDEX, _NUMERAL = "\x02", "\x03", "\x04"
+_POWER, _INDEX, _NUMERAL, _SOUND = "\x02", "\x03", "\x04", "\x05"
 _AFTER_DIGIT = {_POWER: "^", _INDEX: "_", _NUMERAL: " "}
-_MARK = re.compile("[\x02-\x04]")
+_MARKS = [re.compile(mark) for mark in (*_AFTER_DIGIT, _SOUND)]  # a search for one character is the fastest
 _ORDINAL = re.compile(r"(?:\d{1,3}|[ivx]{1,5})(?:er|re|e)(?: siècle)?")
 # Notes, sources and signs, which stand in a sentence and are none of its words.
 _WORDLESS = re.compile(
@@ -123,7 +123,7 @@ _RULES = {
     **_each("chem,gaps", "".join),
     **_each("us$,usd", lambda arguments: f"US${arguments[0]}"),
     **_each("circa,c.", lambda arguments: f"c. {arguments[0]}"),
-    **_each("angbr,angle bracket", lambda arguments: f"⟨{arguments[0]}⟩"),
+    **_each("angbr,angle bracket,vr", lambda arguments: f"⟨{arguments[0]}⟩"),
     **_each("e,x10^", lambda arguments: f"×10^{arguments[0]}"),
     "10^": lambda arguments: f"10^{arguments[0]}",
     "as of": lambda arguments: f"As of {_date(arguments)}",
@@ -135,7 +135,7 @@ _RULES = {
 _CONSTANTS = {
     "ndash": "–", "mdash": "—", "snd": " – ", "snds": " – ", "spaced ndash": " – ", "spnd": " – ", "nbsp": " ",
     "thinsp": " ", "spaces": " ", "·": " · ", "dot": " · ", "'": "&#39;", "'s": "&#39;s", "=": "&#61;", "pi": "π",
-    "e": "e", "er": "er", "re": "re", "%": " %", "n°": "n°", "--": "–", "!": "&#124;",
+    "e": "e", "er": "er", "re": "re", "%": " %", "n°": "n°", "--": "—", "mdashb": "—", "!": "&#124;",
     "circa": "c.", "c.": "c.", "us$": "US$", "'\"": "&#39;\"", "\"'": "\"&#39;",
 }  # fmt: skip
 
@@ -145,11 +145,16 @@ def expand_templates(text: str) -> str:
         text = _PARAMETER.sub("", text)
     if "{{" not in text:
         return text
-    return _MARK.sub(_joint, replace_outermost(text, _BRACES, "{", _render))
+    text = replace_outermost(text, _BRACES, "{", _render)
+    for mark in _MARKS:
+        text = mark.sub(_joint, text) if mark.pattern in text else text
+    return text
 
 
 def _joint(mark: re.Match[str]) -> str:
-    """Digits that a template sets apart must not run into those before it."""
+    """Digits that a template sets apart must not run into those before it. A pronunciation may follow a name."""
+    if mark[0] == _SOUND:
+        return HOLE if re.search(r"\b[a-z]+:? $", mark.string[max(0, mark.start() - 20) : mark.start()]) else ""
     before, after = mark.string[max(0, mark.start() - 1) : mark.start()], mark.string[mark.end() : mark.end() + 1]
     return _AFTER_DIGIT[mark[0]] if before.isdecimal() and (after.isdecimal() or after in ("-", "−", "&", "n")) else ""
 
@@ -157,6 +162,8 @@ def _joint(mark: re.Match[str]) -> str:
 def _unknown(name: str, template: str) -> str:
     if _ORDINAL.fullmatch(name):
         return template[2:-2].partition("|")[0].strip()
+    if name.startswith(("ipa", "respell", "audio", "pronunciation")):
+        return _SOUND
     return "" if "\n" in template or _WORDLESS.match(name) else HOLE
 
 
@@ -171,7 +178,7 @@ def _render(template: str) -> str:
     arguments, named = _split_arguments(expand_templates(template[match.end() : -2]))
     arguments = arguments or [named[key] for key in ("text", "quote") if key in named]
     if not any(arguments):
-        return _CONSTANTS.get(name, HOLE)
+        return _CONSTANTS.get(name, "" if name == "sic" else HOLE)
     if "e" in named and name != "val":
         arguments[-1 if name == "gaps" else 0] += f"×10^{named['e']}"
     words = rule(arguments)

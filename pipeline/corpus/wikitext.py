@@ -86,7 +86,7 @@ class Cleaner:
         text = _keep_prose(_MAGIC_WORD.sub("", text))
         # Entities come last, so that what an author escaped is never read as markup.
         text = _ENTITY.sub(lambda match: html.unescape(f"&{match[1]};"), text)
-        text, self.broken_sentences = without_broken_sentences(text.replace("\xa0", " ")) if HOLE in text else (text, 0)
+        text, self.broken_sentences = without_broken_sentences(text) if HOLE in text else (text, 0)
         return _tidy(text)
 
     def _resolve_links(self, text: str) -> str:
@@ -158,7 +158,8 @@ def _keep_prose(text: str) -> str:
     skipped_level = 0
     for raw in text.split("\n"):
         line = raw.strip()
-        line = line.replace(HOLE, "").strip() if line.strip(HOLE + " ").startswith(("=", "|", "!")) else line
+        if HOLE in line and (bare := line.lstrip(HOLE + " "))[:1] in "=|!*#:;":  # a box before the line's own markup
+            line = bare.replace(HOLE, "").strip() if bare.startswith("=") else bare
         if not line:
             continue
         if line[0] == "=" and line[-1] == "=":
@@ -167,7 +168,7 @@ def _keep_prose(text: str) -> str:
                 skipped_level = level if title.lower() in END_MATTER else 0
                 headings = [*(heading for heading in headings if heading[0] < min(level, 6)), (min(level, 6), title)]
             continue
-        line = line.lstrip("*#:; \t") if line[0] != HOLE else re.sub(r"^[\x01 ]++[*#:;][*#:; \t]*+", "", line)
+        line = line.lstrip("*#:; \t")
         if skipped_level or line.startswith(("|", "!", "{|", "----")) or not _HAS_WORD.search(line):
             continue
         if headings:

@@ -28,11 +28,14 @@ def _rows(text: str, source: str) -> list[tuple[str, Any]]:
         whole = parse_json(text)
     except (ValueError, RecursionError) as error:
         rows = list(_lines(text if "\n" in text else text.replace("\r", "\n")))
-        if 2 * sum(isinstance(row, dict) for _, row in rows) < len(rows) or text.lstrip().startswith("["):
+        is_whole = [isinstance(row, dict) or bool(messages_in(row)) for _, row in rows]
+        if 2 * sum(is_whole) < len(rows) or (text.lstrip().startswith("[") and not is_whole[0]):
             problem = "it nests too deeply" if isinstance(error, RecursionError) else error
             raise UserError(f"{source} is not valid JSON: {problem}. Repair it, or export it again.") from None
         return rows
-    if isinstance(whole, dict) and (table := _transposed(whole)):
+    if messages_in(whole):
+        whole = [whole]
+    elif isinstance(whole, dict) and (table := _transposed(whole)):
         whole = table
     elif isinstance(whole, dict):
         lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]

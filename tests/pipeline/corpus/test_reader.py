@@ -2,13 +2,16 @@ import bz2
 import gzip
 import json
 import lzma
+from xml.sax.saxutils import escape
 
+import pandas as pd
 import pytest
 
 from support import dump, page
 from tenfold.errors import UserError
 from tenfold.pipeline.corpus import formats
-from tenfold.pipeline.corpus.files import list_corpus_files
+from tenfold.pipeline.corpus.files import _zstd
+from tenfold.pipeline.corpus.listing import list_corpus_files
 from tenfold.pipeline.corpus.reader import CorpusReader, Position, read_document
 
 PAGES = [page("Café", "Первая [[статья]]."), page("Two", "Second & last.")]
@@ -30,7 +33,7 @@ def multistream(data):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("pack", [bytes, bz2.compress, multistream, gzip.compress, lzma.compress])
+@pytest.mark.parametrize("pack", [bytes, bz2.compress, multistream, gzip.compress, lzma.compress, _zstd().compress])
 def test_every_packing_and_encoding_gives_the_same_documents(read, pack, encoding):
     assert read("dump.bin", pack(dump(PAGES).encode(encoding)), threads=2) == TEXTS
 
@@ -65,7 +68,7 @@ def test_entities_that_a_dump_defines_are_never_expanded(read):
     assert read("a.xml", text) == ["skipped: malformed XML"]
 
 
-@pytest.mark.parametrize("pack", [bytes, bz2.compress, multistream, gzip.compress, lzma.compress])
+@pytest.mark.parametrize("pack", [bytes, bz2.compress, multistream, gzip.compress, lzma.compress, _zstd().compress])
 def test_a_truncated_dump_is_refused(read, pack):
     with pytest.raises(UserError, match=r"truncated or damaged.*Download it again"):
         read("a.xml", pack(dump(PAGES).encode())[:-30])
@@ -73,6 +76,35 @@ def test_a_truncated_dump_is_refused(read, pack):
 
 def test_a_truncated_dump_can_be_used_on_request(read):
     assert read("a.xml", dump(PAGES)[:-30], allow_truncated=True) == TEXTS[:1]
+
+
+DOCUMENTS = ['Mill\n\nA "café", & <more>.', "Reef\n\nRock."]
+FRAME = pd.DataFrame({"id": [1, 2], "Text": DOCUMENTS})
+EXTRACTED = "".join(f'<doc id="1" url="u" title="t">\n{escape(text)}\n\n</doc>\n' for text in DOCUMENTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.parquet", FRAME.to_parquet(row_group_size=1)),
+        ("a.json", FRAME.to_json(orient="records", indent=1)),
+        ("a.json", json.dumps(DOCUMENTS)),
+        ("part_00", FRAME.to_json(orient="records")),
+        ("a.csv.gz", gzip.compress(FRAME.to_csv(sep=";").encode("utf-8-sig"))),
+        ("a.tsv", FRAME.to_csv(sep="\t")),
+        ("wiki_00", EXTRACTED),
+        ("a.txt", "\r\n<|endoftext|>\r\n".join(["", *DOCUMENTS, ""])),
+    ],
+    ids=range(8),
+)
+def test_each_format_gives_the_same_documents(read, name, content):
+    assert read(name, content) == DOCUMENTS
+
+
+def test_an_end_mark_ends_a_document_wherever_a_block_ends(read):
+    stories = [f"story {number} " + "x " * (number * 37 % 9000) + "end" for number in range(600)]
+    assert read("a.txt", "<|endoftext|>".join(stories)) == stories
+    assert list(formats._passages(["a<|end", "oftext|>b"], 4000)) == ["a", "b"]
 
 
 def test_json_lines(read):
@@ -96,13 +128,19 @@ def test_a_long_text_file_becomes_documents_and_loses_nothing(read, separator):
     ("name", "content", "message"),
     [
         ("a.jsonl", json.dumps({"body": "x", "id": 1}), "data.text_key to one of: body, id"),
-        ("a.json", json.dumps([{"text": "x"}]), "not JSON Lines"),
+        ("a.json", json.dumps({"data": [{"text": "x"}]}, indent=1), "not JSON Lines"),
+        ("a.json", json.dumps([{"text": "x"}] * 2)[:-4], "JSON array breaks off"),
+        ("a.json", json.dumps([{"text": "x" * 10**7}]), "an item of over 8,000,000"),
+        ("a.csv", "id,body\n1,x\n", "data.text_key to one of: id, body"),
+        ("a.csv", "id,text\n1,x, y\n", "line 2: more cells than the header"),
+        ("a.csv", 'id,text\n1,"x\n2,y\n', "a quote is out of place"),
+        ("a.parquet", pd.DataFrame({"body": ["x"]}).to_parquet(), "data.text_key to one of: body"),
         ("a.xml", "<html></html>", "not a MediaWiki dump"),
         ("a.txt", bytes(range(256)) * 20, "not a text file"),
         ("a.txt", b"PK\x03\x04....", "Unpack it"),
         ("a.txt", "é".encode() * 600_000 + b"\xff", "not valid utf-8 near byte 1,200,000"),
     ],
-    ids=range(6),
+    ids=range(12),
 )
 def test_what_is_not_a_corpus_is_named(read, name, content, message):
     with pytest.raises(UserError, match=message):
@@ -115,3 +153,22 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert list_corpus_files(tmp_path) == [tmp_path / name for name in names]
+
+
+def test_what_is_not_data_is_named_and_links_are_followed_once(tmp_path, capfd):
+    corpus, others = tmp_path / "corpus", ["LICENSE", "README.md", "SHA256SUMS", "enwiki-md5sums.txt", "meta.csv"]
+    for folder in (corpus / "runs", tmp_path / "elsewhere"):
+        folder.mkdir(parents=True)
+        (folder / "a.txt").write_text("words " * 20)
+    for name in (*others, "License to Kill.txt"):
+        (corpus / name).write_text("name,size\n")
+    (corpus / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(corpus)
+    assert list_corpus_files(corpus, workdir=corpus / "runs") == [
+        corpus / "License to Kill.txt",
+        corpus / "linked/a.txt",
+    ]
+    assert f"Passing over {', '.join(others)}." in capfd.readouterr().err
+    (corpus / "all.7z").write_bytes(bytes(1000))
+    with pytest.raises(UserError, match=r"Most of .* such as all\.7z"):
+        list_corpus_files(corpus)

@@ -40,9 +40,30 @@ clean = Cleaner(["Tiedosto", "Luokka"]).clean
         ("{{As of|2010|5}}, born {{birth date|df=y|1879|03|14}}", "As of May 2010, born 14 March 1879"),
         ("{{nowrap|{{lang|fr|[[Paris|la ville]]}} {{ndash}} 2}}", "la ville – 2"),
         ("[https://a.b/c the site] and [https://a.b]", "the site and"),
-        ("<nowiki>[[kept]] ''as is''</nowiki>, <math>x+1</math><math>\\frac{a}{b}</math>", "[[kept]] ''as is'', x+1"),
+        (
+            "<nowiki>[[kept]] ''as is''</nowiki>, <math>x+1</math>\n:<math>\\frac{a}{b}</math>",
+            "[[kept]] ''as is'', x+1",
+        ),
         ("1 < 2 and 3 > 2<br/>so <span style='x'>yes</span>__NOTOC__", "1 < 2 and 3 > 2 so yes"),
         ("A\n== Empty ==\n== Full ==\n=== Sub ===\n* item\n== References ==\n* book", "A\n\nFull\nSub\nitem"),
+        (
+            "3{{sfrac|1|4}}, 10{{sup|−6}}, 101{{sub|2}}, 5{{sup|th}}, 2<sup>1</sup>⁄<sub>2</sub>",
+            "3 1/4, 10^−6, 101_2, 5th, 2 1⁄2",
+        ),
+        (
+            "le {{date|9|juin|1907|au cinéma}}, {{unité|12|km|2}}, {{nombre|40|ponts}}",
+            "le 9 juin 1907, 12 km², 40 ponts",
+        ),
+        (
+            "au {{s-|XII}}, le {{1er}} mai, {{w|salt|salts}}, {{gaps|1|500|e=3}}",
+            "au XIIe siècle, le 1er mai, salts, 1500×10^3",
+        ),
+        ("岛有-{zh-cn:灯塔;zh-tw:燈塔}-和-{H|zh-cn:a}--{港}-。\n== 外部链接 ==\n* 网站", "岛有灯塔和港。"),
+        ("Isola.\n== Altri progetti ==\n* x\n== 脚注 ==\n* y", "Isola."),
+        (
+            "Old{{mystery}}, and big {{citation needed}}.{{odd|1}} New.\n{{Box}}'''Tarn''' is wet.",
+            "Old, and big. New.\nTarn is wet.",
+        ),
         ("A {{never closed|x=1\n|y=2\nThe rest [[stays. <ref>Too", "A\nThe rest stays. Too"),
     ],
 )
@@ -50,8 +71,40 @@ def test_cleaning(wikitext, text):
     assert clean(wikitext) == text
 
 
+@pytest.mark.parametrize(
+    ("wikitext", "text", "lost"),
+    [
+        ("It is old. Dr. Lund built it in {{mystery|1}} of oak. It stands.", "It is old. It stands.", 1),
+        ("{{mystery|Tarn}} is a river. It is slow. It has 10{{odd|3}} fish.", "It is slow.", 2),
+        ("It holds if <math>\\frac{a}{b}</math> is small.\nSo it does.", "So it does.", 1),
+        ("島は小さい。灯台は{{謎|1901}}に建った。港もある。", "島は小さい。港もある。", 1),
+        ("Tarn {{IPAc-en|t}}, a river, is slow. It is said as {{IPAc-en|t}}.", "Tarn, a river, is slow.", 1),
+        ("Tarn (born {{mystery|1}}; died 1901) was a miller.", "Tarn (died 1901) was a miller.", 0),
+    ],
+)
+def test_a_sentence_with_a_hole_is_dropped_and_counted(wikitext, text, lost):
+    cleaner = Cleaner()
+    assert (cleaner.clean(wikitext), cleaner.broken_sentences) == (text, lost)
+
+
 MARKUP = ["{{", "}}", "[[", "]]", "[", "]", "{|", "|}", "|", "\n", "=", "<ref>", "</ref>", "<!--", "-->", "'''", " "]
-MARKUP += ["convert|", "val|", "frac|", "as of|", "File:", "(", ")", ",", "1", "a", "<table>", "[http://a ", "&", "<"]
+MARKUP += [
+    "convert|",
+    "val|",
+    "frac|",
+    "as of|",
+    "File:",
+    "(",
+    ")",
+    ",",
+    "1",
+    "a",
+    "<table>",
+    "{{x}}",
+    "[http://a ",
+    "&",
+    "<",
+]
 
 
 @given(st.lists(st.sampled_from(MARKUP), max_size=38).map("".join))
