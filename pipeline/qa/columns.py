@@ -83,7 +83,11 @@ def choose_columns(header: Sequence[str], data: DataConfig, source: str) -> Colu
         if len(found) != 1 and not (role == "context" and not found and asked in (None, "none")):
             problem = f"{len(found)} columns that could be the {role}" if found else f"no column for the {role}"
             problem = f"no column {asked!r}" if asked and not found else problem
-            headless = "" if header_score(header, data) else " If the first row is data, also set data.header=false."
+            headless = (
+                ""
+                if header_score(header, data) or not data.header
+                else " If the first row is data, also set data.header=false."
+            )
             raise UserError(
                 f"{source} has {problem}. Its columns are: {listed}. Set data.{role}_column to a name or a number."
                 + headless

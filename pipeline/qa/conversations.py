@@ -1,7 +1,9 @@
 """Conversations in OpenAI's form and ShareGPT's."""
 
+import unicodedata
 from typing import Any
 
+from tenfold.pipeline.qa.columns import _plain
 from tenfold.pipeline.qa.examples import ExampleSet
 from tenfold.pipeline.qa.values import items, scalar, unstringed
 
@@ -19,10 +21,18 @@ def messages_in(value: Any) -> list[dict[str, Any]]:
     return value if is_messages else []
 
 
+def _text_part(part: dict[str, Any]) -> Any:
+    return part.get("text", part.get("value") if part.get("type") == "text" else None)
+
+
+def _role(message: dict[str, Any]) -> str | None:
+    return _ROLES.get(_plain(unicodedata.normalize("NFKC", scalar(message.get("role", message.get("from"))))))
+
+
 def _text(message: dict[str, Any]) -> str | None:
     """None unless it is text alone."""
     parts = items(message.get("content", message.get("value", message.get("text"))))
-    texts = [part.get("text") if isinstance(part, dict) else scalar(part) for part in parts]
+    texts = [_text_part(part) if isinstance(part, dict) else scalar(part) for part in parts]
     is_plain = not (message.get("tool_calls") or message.get("function_call"))
     return "\n".join(map(str, texts)) if is_plain and None not in texts else None
 
@@ -31,10 +41,10 @@ def add_messages(examples: ExampleSet, place: str, messages: list[dict[str, Any]
     """One side's messages in a row are one turn. A last question with no answer teaches nothing, and is left out."""
     turns: list[list[str]] = []
     for message in messages:
-        role, text = _ROLES.get(scalar(message.get("role", message.get("from"))).lower()), _text(message)
+        role, text = _role(message), _text(message)
         if role is None or text is None:
             return examples.skip("tool calls, pictures or an unknown role", place)
-        if scalar(message.get("weight")) == "0":
+        if role == "assistant" and scalar(message.get("weight", message.get("loss_weight"))) in ("0", "0.0"):
             return examples.skip("a turn with weight 0", place)
         if role == "system" and not turns:
             system = f"{system}\n\n{text}"

@@ -1,6 +1,7 @@
 """Q&A in JSON Lines, a JSON list, pandas' layouts or SQuAD's format."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from tenfold.errors import UserError
@@ -92,7 +93,12 @@ def add_objects(found: Iterable[tuple[str, Any]], data: DataConfig, examples: Ex
         else:
             examples.skip("malformed JSON" if row is _MALFORMED else "not an object", place)
     if keys := list(dict.fromkeys(key for _, row in objects for key in row)):
-        add_rows(keys, [(place, [row.get(key) for key in keys]) for place, row in objects], data, examples)
+        add_rows(
+            keys,
+            [(place, [row.get(key) for key in keys]) for place, row in objects],
+            replace(data, header=False),
+            examples,
+        )
 
 
 def read_json(text: str, data: DataConfig, examples: ExampleSet) -> None:

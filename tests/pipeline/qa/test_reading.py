@@ -227,10 +227,11 @@ SHARE_GPT = [{"from": {"user": "human", "assistant": "gpt"}.get(role, role), "va
         lines({"system": "Be kind.", "conversations": SHARE_GPT[1:]}),
         lines({"prompt": MESSAGES[:4], "completion": MESSAGES[4:5]}),
         lines({"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in MESSAGES]}),
+        lines({"messages": [{"role": f" {r.title()}:", "content": [{"type": "text", "value": t}]} for r, t in TURNS]}),
         pd.DataFrame({"prompt": ["Hi"], "messages": [MESSAGES]}).to_parquet(),
         pd.DataFrame({"messages": [MESSAGES]}).to_csv(index=False),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_conversations_keep_their_system_prompt_and_every_turn(read, content):
     first = read(content).examples[0]
