@@ -78,3 +78,8 @@ def test_stored_checksums_are_used_as_they_are(stored, monkeypatch):
     shutil.copy(ROOT / "tests/stored/train-00000.crc.json", tokens.folder)
     monkeypatch.setattr("tenfold.pipeline.tokens.shards._block_checksums", pytest.fail)
     assert len(tokens.stream("train").read(0, 2577)) == 2577
+
+
+def test_a_conversation_opens_whole():
+    (example,) = ExampleSet.load(ROOT / "tests/stored/examples-2.json").examples
+    assert (example.system, example.answers, example.later) == ("Be kind.", ("Hello",), (("Bye", "So long"),))

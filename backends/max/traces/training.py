@@ -19,7 +19,7 @@ from tenfold.backends.max.traces.operations import traced_attention
 from tenfold.backends.max.traces.parts import TOKENS, Part, Tensors, hidden_states, placement
 from tenfold.backends.max.traces.tracing import Input, Program, Sizes, ancestors, aten, trace
 from tenfold.backends.optim.flat import CHUNK
-from tenfold.backends.optim.update import OptimizerConfig, adamw, clip_divisor, muon_direction
+from tenfold.backends.optim.update import OptimizerConfig, clip_divisor, muon_direction
 from tenfold.model.config import ModelConfig
 from tenfold.model.dropout import Keys, block_channels
 from tenfold.model.operations import Operations
@@ -131,9 +131,13 @@ def _clipped(gradient: Tensor, squares: Tensor, limit: Tensor) -> Tensor:
     return gradient / clip_divisor(squares.sqrt() / limit, OptimizerConfig(clip=1.0))
 
 
+def _is_finite(squares: Tensor) -> Tensor:
+    return squares <= torch.finfo(torch.float32).max
+
+
 def _unless_skipped(squares: Tensor, new: Sequence[Tensor], old: Sequence[Tensor]) -> list[Tensors]:
     """A step whose gradient is not finite changes nothing, and the host need not look."""
-    is_finite = squares <= torch.finfo(torch.float32).max
+    is_finite = _is_finite(squares)
     return [[torch.where(is_finite, updated, kept) for updated, kept in zip(new, old, strict=True)]]
 
 
@@ -144,12 +148,14 @@ def update_programs() -> list[Program]:
         return [[total[0] + gradient[0].square().sum(dim=2).sum(dim=1).sum(dim=0, keepdim=True)]]
 
     def update(given: Tensors, state: Tensors) -> list[Tensors]:
-        (squares, controls), (weight, gradient, *moments) = given, state
-        rule = _rule(CONTROLS, controls)
-        rule.decay_for = lambda parameter: rule.decay
-        clipped = _clipped(gradient, squares, rule.clip)
-        weight, moments = adamw(weight, clipped, (moments[0], moments[1]), rule.lr, rule.update, rule)  # type: ignore[assignment]
-        return _unless_skipped(squares, [weight, *moments], [state[0], *state[2:]])
+        """`adamw`, where a skipped step changes only numbers. Selecting each result would be three more passes."""
+        (squares, controls), (weight, gradient, mean, square) = given, state
+        rule, is_finite = _rule(CONTROLS, controls), _is_finite(squares)
+        gradient = torch.where(is_finite, _clipped(gradient, squares, rule.clip), 0)
+        lr, first, second = (torch.where(is_finite, rate, 0) for rate in (rule.lr, 1 - rule.beta1, 1 - rule.beta2))
+        mean, square = (1 - first) * mean + first * gradient, (1 - second) * square + second * gradient * gradient
+        spread = (square / (1 - rule.beta2**rule.update)).sqrt() + rule.eps
+        return [[weight * (1 - lr * rule.decay) - lr * (mean / (1 - rule.beta1**rule.update) / spread), mean, square]]
 
     (gradient, total), (squares,) = trace(add_squares, [[flat], [Input((1,))]], sizes)
     (given, state), (updated,) = trace(update, [[Input((1,)), Input((len(CONTROLS),))], [flat] * 4], sizes)
