@@ -29,7 +29,7 @@ def _end_ids(folder: Path) -> set[int]:
     for path in filter(Path.is_file, (folder / CONFIG, folder / "generation_config.json")):
         with reading(path) as theirs:
             ends = theirs.get("eos_token_id")
-            found |= set(ends) if isinstance(ends, list) else {ends} - {None}
+            found.update(end for end in (ends if isinstance(ends, list) else [ends]) if end is not None)
     return found
 
 

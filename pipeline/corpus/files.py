@@ -108,7 +108,8 @@ class TextFile:
         if block[257:262] == b"ustar":
             raise UserError(f"{self.path} is a tar archive. Unpack it first.")
         decoder = io.IncrementalNewlineDecoder(None, translate=True)
-        codec, is_known = codecs.getincrementaldecoder("utf-8")(), False
+        codec: codecs.IncrementalDecoder = codecs.getincrementaldecoder("utf-8")()
+        is_known = False
         while block:
             if is_new := not is_known and (not done or not block.isascii()):  # ASCII fits any, and so tells nothing
                 self.encoding = detect_encoding(block, self.path, self.asked_encoding)

@@ -34,7 +34,10 @@ class Tokenizer:
         self._inner.add_special_tokens([end_token])
         self._inner.encode_special_tokens = True
         self.size: int = max(self._inner.get_vocab().values()) + 1
-        self.stop_ids: set[int] = {self.end_id, *map(self._inner.token_to_id, _TURN_ENDS)} - {None}  # they end a reply
+        self.stop_ids = {
+            self.end_id,
+            *(found for found in map(self._inner.token_to_id, _TURN_ENDS) if found is not None),
+        }
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
