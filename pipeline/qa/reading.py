@@ -1,7 +1,7 @@
 """Opening a Q&A file of any supported kind."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -26,21 +26,33 @@ def _too_large(path: Path) -> UserError:
     return UserError(f"{path} is over 1 GiB unpacked. Fine-tune on a part of it.")
 
 
+def _open_cell(blocks: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Each block, with how far a line or a quoted cell has run on by its end. A TSV may have no quoting."""
+    line = cell = quotes = 0
+    is_open = has_tabs = False
+    for block in blocks:
+        last, has_tabs = block.rfind('"'), has_tabs or "\t" in block[:4096]
+        quotes += block.count('"')
+        is_open = is_open if last < 0 else bool(quotes % 2) and block[last - 1 : last] in ",;|\n" and not has_tabs
+        line, cell = (0 if "\n" in block else line + len(block)), (cell + len(block)) * (is_open and last < 0)
+        yield block, max(line, cell)
+
+
 def _text(path: Path, data: DataConfig) -> tuple[str, bool]:
     """And whether it is JSON. Of a cell that is far too long, no more is held than shows that."""
     blocks: list[str] = []
-    is_json, size, unbroken = content_suffix(path) in JSONL_SUFFIXES, 0, 0
+    is_json, size, string = content_suffix(path) in JSONL_SUFFIXES, 0, 0
     with closing(TextFile(path, data.encoding, threads=1)) as file:
-        for block in file:
+        for block, cell in _open_cell(file):
             is_json |= not blocks and bool(_JSON_START.match(_WRAPPING.sub("", block)))
-            size, unbroken = size + len(block), 0 if ('"' if is_json else "\n") in block else unbroken + len(block)
+            size, string = size + len(block), 0 if '"' in block else string + len(block)
             if size > MAX_FILE_BYTES:
                 raise _too_large(path)
             require(
-                is_json or unbroken <= 8 * MAX_ROW_CHARS,
-                f"{path} has a cell of over {8 * MAX_ROW_CHARS:,} characters. Remove that row.",
+                is_json or cell <= 8 * MAX_ROW_CHARS,
+                f"{path} has a cell of over {8 * MAX_ROW_CHARS:,} characters, or an open quote. Mend that row.",
             )
-            if not is_json or unbroken <= 2 * MAX_ROW_CHARS:
+            if not is_json or string <= 2 * MAX_ROW_CHARS:
                 blocks.append(block)
     return "".join(blocks), is_json
 

@@ -350,9 +350,10 @@ def test_a_file_with_no_header_loses_no_row(read):
         (FRAME.to_parquet()[:-9], "truncated or damaged Parquet"),
         (gzip.compress(table().encode())[:-9], r"breaks off\. Download it again\.$"),
         (gzip.compress(b"question,answer\nq," + b"x" * 10**7), "a cell of over 8,000,000"),
+        (gzip.compress(b'question,answer\nq,"' + b"x\n" * 6 * 10**6 + b'"'), "or an open quote"),
         ("question,A,B,C,answer\nq,x,y,z,1\nr,x,y,z,2\n", "from 0 or from 1"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_broken_file_is_refused_with_its_cause(read, content, message):
     with pytest.raises(UserError, match=message):
