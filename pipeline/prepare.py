@@ -61,15 +61,8 @@ def find_tokens(data: DataConfig, workdir: Path) -> TokenSet:
     """Tokens to train on. Naming the current corpus again needs none of the keys that it was prepared with."""
     if data.corpus and not is_token_folder(Path(data.corpus).expanduser()):
         corpus = Path(data.corpus).expanduser()
-        with suppress(UserError):
-            held = current_dataset(workdir) if corpus.is_dir() else None
-            before = (
-                _outside(workdir, corpus, _as_listed_before(corpus))
-                if held and "reader" not in held.manifest.settings
-                else []
-            )
-            if held and not _conflicts(data, held) and held.manifest.settings.get("files") == _stamp(before):
-                return held
+        if earlier := _held_from_earlier_release(corpus, data, workdir):
+            return earlier
         files = list_corpus_files(corpus, data.text_key, workdir)
         key = _corpus_key(files, _known_corpora(workdir))
         with suppress(UserError):  # whatever is wrong with the current dataset, these may be others
@@ -85,6 +78,15 @@ def find_tokens(data: DataConfig, workdir: Path) -> TokenSet:
                     data = replace(data, **keys, tokenizer=data.tokenizer or (used["tokenizer"] and str(held.folder)))
         return _prepare(data, workdir, files).tokens
     return _prepare(data, workdir).tokens
+
+
+def _held_from_earlier_release(corpus: Path, data: DataConfig, workdir: Path) -> TokenSet | None:
+    """It listed a folder's files otherwise, and a run that it began must still find its tokens."""
+    with suppress(UserError):
+        held = current_dataset(workdir) if corpus.is_dir() else None
+        if held and "reader" not in held.manifest.settings and not _conflicts(data, held):
+            return held if held.manifest.settings.get("files") == _stamp(_as_listed_before(corpus, workdir)) else None
+    return None
 
 
 def _known_corpora(workdir: Path) -> Path:
@@ -170,11 +172,6 @@ def describe(tokens: TokenSet) -> str:
 
 def _core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _outside(workdir: Path, corpus: Path, files: list[Path]) -> list[Path]:
-    inside = corpus.resolve() in workdir.resolve().parents
-    return [path for path in files if not (inside and workdir.resolve() in path.resolve().parents)]
 
 
 def _given_tokenizer(data: DataConfig) -> Tokenizer | None:

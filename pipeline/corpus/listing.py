@@ -64,8 +64,10 @@ def list_corpus_files(corpus: Path, text_key: str = "text", workdir: Path | None
     return files
 
 
-def _as_listed_before(corpus: Path) -> list[Path]:
+def _as_listed_before(corpus: Path, workdir: Path) -> list[Path]:
     """By the releases that took a README for text, so that their tokens are still found."""
     paths = (path for path in sorted(corpus.rglob("*")) if path.is_file() and "multistream-index" not in path.name)
     shown = (path for path in paths if not any(part.startswith(".") for part in path.relative_to(corpus).parts))
+    if corpus.resolve() in workdir.resolve().parents:
+        shown = (path for path in shown if workdir.resolve() not in path.resolve().parents)
     return [path for path in shown if content_suffix(path) in _SUFFIXES and path.suffix != ".zst"]
