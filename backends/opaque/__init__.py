@@ -15,7 +15,7 @@ from tenfold.backends.opaque.running import OpaqueTrainer, RecomputingDecoder
 from tenfold.backends.pytorch.evaluator import TorchEvaluator
 from tenfold.backends.pytorch.trainer import StepStyle
 from tenfold.backends.registry import backend_info
-from tenfold.errors import UnsupportedError, require
+from tenfold.errors import UnsupportedError, UserError, require
 from tenfold.model.own.config import OpaqueConfig as OpaqueConfig
 from tenfold.model.weights import Weights, build_model
 
@@ -48,7 +48,10 @@ class OpaqueBackend:
 
     def _fuses(self, config: Any) -> bool:
         if self.fuse is None:
-            self._has_fused = bool(config.unfused_at) and survey(config).fusable > 0
+            try:
+                self._has_fused = bool(config.unfused_at) and survey(config).fusable > 0
+            except UserError:  # Dynamo cannot trace it, and the provider says that it runs as it is written
+                self.fuse = False
         return self._has_fused if self.fuse is None else self.fuse
 
     def give_up_fusing(self) -> bool:
