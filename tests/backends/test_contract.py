@@ -99,7 +99,7 @@ def test_passes_the_gate_where_a_gradient_sums_thousands_of_tokens(name, device)
     assert result.passed, result.table()
 
 
-@training_backends
+@pytest.mark.parametrize("name", backends("onnx", max_builds_again=True))
 def test_passes_the_gate_in_bf16_with_activation_checkpointing(name, device):
     if (name, device) == ("triton", "cpu"):
         pytest.skip("Triton's interpreter has no bf16")
