@@ -115,7 +115,7 @@ def test_passes_the_gate_with_muon(name, device):
 @pytest.mark.parametrize("name", backends("onnx", "max"))
 def test_passes_the_gate_in_fp16_with_activation_checkpointing(name, device):
     backend = create_backend(name, open_device(device), "fp16")
-    assert_gate_passes(backend, replace(LLAMA_STYLE, layers=1), activation_checkpointing=True)
+    assert_gate_passes(backend, LLAMA_STYLE, activation_checkpointing=True)
 
 
 @training_backends
