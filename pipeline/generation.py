@@ -45,6 +45,7 @@ def generate_rows(
     )
     # A captured step is queued before its token is read back, so that the device never waits for the host.
     runs_ahead, ended = getattr(decoder, "captured", False), [False] * len(prompts)
+    stops = {tokenizer.end_id, *getattr(tokenizer, "stop_ids", ())}
     for produced in range(1, count + 1):
         draws = torch.rand(len(prompts), generator=generator) if sampling.temperature else None
         uniform = 0.0 if draws is None else float(draws) if len(prompts) == 1 else draws  # a number needs no copy
@@ -54,7 +55,7 @@ def generate_rows(
         if runs_ahead and produced < count:
             logits = decoder.decode(tokens)
         chosen = read()
-        ended = [was or (stop_at_end and token in tokenizer.stop_ids) for was, token in zip(ended, chosen, strict=True)]
+        ended = [was or (stop_at_end and token in stops) for was, token in zip(ended, chosen, strict=True)]
         if all(ended):
             return
         yield [None if has_ended else token for has_ended, token in zip(ended, chosen, strict=True)]

@@ -38,8 +38,8 @@ def test_pickled_weights_are_never_read(tmp_path):
 def test_a_variant_with_no_equivalent_is_named(tmp_path):
     save_random_gpt2(tmp_path)
     path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"activation_function": "relu"}))
-    with pytest.raises(UserError, match="activation_function=relu"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"activation_function": "mish"}))
+    with pytest.raises(UserError, match="activation_function=mish"):
         load_gpt2(tmp_path)
 
 

@@ -74,7 +74,8 @@ def test_relu2_squares_the_positive_part():
 def test_every_parameter_takes_part(config):
     model = build_model(config, random_weights(config))
     model.summed_loss(model.hidden(TOKENS), TOKENS.roll(1)).backward()
-    assert [name for name, parameter in model.named_parameters() if not parameter.grad.any()] == []
+    fixed = ["position_embedding.weight"] * (config.positions == "fixed")
+    assert [name for name, parameter in model.named_parameters() if not parameter.grad.any()] == fixed
 
 
 def test_initial_weights_follow_the_seed_alone():
@@ -98,7 +99,7 @@ def test_weights_that_do_not_fit_are_named():
         build_model(GPT2_STYLE, weights)
 
 
-@pytest.mark.parametrize("switch", [{"heads": 5}, {"kv_heads": 3}, {"layers": 0}, {"norm": "batch"}, {"mlp": "relu"}])
+@pytest.mark.parametrize("switch", [{"heads": 5}, {"kv_heads": 3}, {"layers": 0}, {"norm": "batch"}, {"mlp": "mish"}])
 def test_impossible_switches_are_named(switch):
     with pytest.raises(UserError, match=f"model.{next(iter(switch))}="):
         ModelConfig(**switch)

@@ -37,8 +37,21 @@ def optimised(engine, level, path, time=1):
 
 
 @slow
-@pytest.mark.parametrize("weight_format", FORMATS)
-@pytest.mark.parametrize("config", STYLES)
+@pytest.mark.parametrize(
+    ("config", "weight_format"),
+    [
+        # Narrow formats change only linear layers, to which the later styles add only a head's bias.
+        pytest.param(
+            *style.values,
+            form,
+            id=f"{style.id}-{form}",
+            marks=[pytest.mark.exhaustive]
+            * (index > 2 and form != "fp32" and (style.id, form) != ("vaswani-style", "int8")),
+        )
+        for index, style in enumerate(STYLES)
+        for form in FORMATS
+    ],
+)
 def test_every_variant(config, weight_format, tmp_path):
     precision, int8 = FORMATS[weight_format]
     config = config if weight_format == "fp32" else replace(config, layers=1)  # exporting takes seconds a layer
