@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tenfold.backends.decoding.sampling import Sampling, penalized, sample
+from tenfold.backends.hardware.capture import _queued_read
 from tenfold.backends.interface import Backend, Decoder
 from tenfold.errors import require
 from tenfold.model.own.config import AnyConfig
@@ -47,6 +48,7 @@ def generate_rows(
     )
     # A captured step is queued before its token is read back, so that the device never waits for the host.
     runs_ahead, ended = getattr(decoder, "captured", False), [False] * len(prompts)
+    choose = getattr(decoder, "sample", sample)  # its own is one launch
     stops = {tokenizer.end_id, *getattr(tokenizer, "stop_ids", ())}
     seen = None if sampling.repetition_penalty == 1 else _holding(prompts, tokenizer.size).to(logits.device)
     for produced in range(1, count + 1):
@@ -55,9 +57,9 @@ def generate_rows(
         # The model's vocabulary may be padded past the tokenizer's, and those ids mean nothing.
         logits = logits[:, : tokenizer.size]
         if seen is None:
-            tokens = sample(logits, uniform, sampling)
+            tokens = choose(logits, uniform, sampling)
         else:
-            tokens = sample(penalized(logits, seen, sampling.repetition_penalty), uniform, sampling)
+            tokens = choose(penalized(logits, seen, sampling.repetition_penalty), uniform, sampling)
             seen.scatter_(1, tokens[:, None], True)
         read = _queued_read(tokens)
         if runs_ahead and produced < count:
@@ -112,17 +114,3 @@ def generate_all(
                 if not (going := {index for index in new if not is_done(written[index])}):
                     break
             yield from written.items()
-
-
-def _queued_read(tokens: Tensor) -> Callable[[], list[int]]:
-    """On a GPU, it waits for the tokens, and not for work that is queued after them."""
-    if not tokens.is_cuda:
-        return tokens.tolist
-    copy, copied = tokens.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record()
-
-    def read() -> list[int]:
-        copied.synchronize()
-        return copy.tolist()
-
-    return read

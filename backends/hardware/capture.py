@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 Program = Callable[[], None]
 
@@ -29,6 +31,20 @@ def capture(programs: Sequence[Program], after_rehearsal: Program = lambda: None
             program()
         replays.append(graph.replay)
     return replays
+
+
+def _queued_read(values: Tensor) -> Callable[[], list[Any]]:
+    """On a GPU, it waits for the values, and not for work that is queued after them."""
+    if not values.is_cuda:
+        return values.tolist
+    copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def read() -> list[Any]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return read
 
 
 # One per device: BLAS keeps a workspace for every stream that it has ever seen.

@@ -51,9 +51,7 @@ class StepLoop(ABC):
         self.keys = {shape: torch.ones(shape, dtype=torch.int32, device=place) for shape in shapes if with_keys}
         self.largest = shapes[0]
         self.number, self.is_last = 0, True  # of the micro-batch at hand, for programs that are not captured
-        # `_start` comes first: its graph allocates the gradients that the others then use.
-        by_shape = [partial(program, shape) for program in (self._accumulate, self._score) for shape in shapes]
-        self._use([self._start, *by_shape, self._update])
+        self._use(self._direct_programs())
 
     @abstractmethod
     def _accumulate(self, shape: Shape) -> None:
@@ -78,9 +76,15 @@ class StepLoop(ABC):
     def _clear_gradients(self) -> None:  # noqa: B027
         """Before a first micro-batch of another shape. It is not needed where the update clears them."""
 
+    def _direct_programs(self) -> list[Program]:
+        """`_start` comes first: its graph allocates the gradients that the others then use."""
+        by_shape = [partial(program, shape) for program in (self._accumulate, self._score) for shape in self.buffers]
+        return [self._start, *by_shape, self._update]
+
     def _use(self, programs: list[Program]) -> None:
         self.programs = programs
         self.start, *ready, self.update = programs
+        self.starts = {self.largest: self.start}
         self.accumulate = dict(zip(self.buffers, ready[: len(self.buffers)], strict=True))
         self.score = dict(zip(self.buffers, ready[len(self.buffers) :], strict=True))
 
@@ -127,8 +131,8 @@ class StepLoop(ABC):
     def _attempt(self, batches: Sequence[Batch], targets: int, lr: float, scale: float) -> StepResult:
         self._send_controls(lr, scale, scale * self.ranks.size / targets)  # gradients are averaged over the ranks
         programs = [self.accumulate[batch.shape] for batch in batches]
-        if batches[0].shape == self.largest:
-            programs[0] = self.start
+        if batches[0].shape in self.starts:
+            programs[0] = self.starts[batches[0].shape]
         else:
             self._clear_gradients()
         self._run(batches, programs)

@@ -221,7 +221,15 @@ class TritonBackend:
         scales = Scales(4 * config.layers, formats, self.device) if formats else None
         by_symmetry = self.options.matmul != "vendor"  # not timed against BLAS, since all ranks must round alike
         optimizer = FlatAdamW(
-            config, state, spec.optimizer, DTYPES[self.base], self.device.torch, scales, self._moment_dtype, by_symmetry
+            config,
+            state,
+            spec.optimizer,
+            DTYPES[self.base],
+            self.device.torch,
+            scales,
+            self._moment_dtype,
+            by_symmetry,
+            clears=False,
         )
         model = _skeleton(config)
         model.load_state_dict(optimizer.weights, assign=True)

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 from triton.testing import do_bench
 
+from tenfold.backends.decoding.sampling import Sampling, sample
 from tenfold.backends.hardware.choices import Choices
 from tenfold.backends.hardware.device import DTYPES, Device
 from tenfold.backends.pytorch.decoder import FixedShapeDecoder
 from tenfold.backends.triton.kernels.decoding import LAYOUTS, PORTABLE, Layout, Matrix, attend, matvec
+from tenfold.backends.triton.kernels.sampling import _sample_into
 from tenfold.backends.triton.operations import norm_of, shapings
 from tenfold.backends.triton.prefill import _ManyTokenOperations, _Prefill
+from tenfold.errors import WrongResultError
 from tenfold.model.operations import Layer, Operations
 from tenfold.model.transformer import Transformer
 
@@ -88,12 +91,30 @@ class TritonDecoder(FixedShapeDecoder):
         lower = partial(_lower, self.int8, PORTABLE) if is_few else lambda model: model.using(many)
         super().__init__(model, batch, device, precision, lower, captured)
         self.prompts = _Prefill(model.using(many), self.cache, self.next_logits, device, captured)
+        self._chosen = self.tokens[:, 0]
+        self._check_sampling()
         if captured and choices and is_few:
             layouts = {"portable": PORTABLE} | LAYOUTS
             timers = {name: partial(self._seconds, layout) for name, layout in layouts.items()}
             self._lay_out(
                 layouts[choices.fastest(work or f"decoding {precision} {int8} {batch} {model.config}", timers)]
             )
+
+    def sample(self, logits: Tensor, uniform: float | Tensor, sampling: Sampling) -> Tensor:
+        """Valid until the next call. The tokens lie where `decode` reads them, which spares their copy."""
+        if sampling.temperature and (sampling.top_k or sampling.top_p < 1 or sampling.min_p):
+            return sample(logits, uniform, sampling)
+        return _sample_into(self._chosen, logits, uniform, sampling.temperature)
+
+    def _check_sampling(self) -> None:
+        """The gate sees only logits. Here 16 tokens share nearly all the probability, and no draw is near an edge."""
+        rows, vocab = self.next_logits.shape
+        logits = torch.full_like(self.next_logits, -50.0)
+        logits[:, torch.linspace(0, vocab - 1, 16).long()] = 1.0
+        draws = ((10 + torch.arange(rows)) % 16 + 0.37) / 16
+        for how in (0.0, Sampling()), (draws if rows > 1 else float(draws), Sampling(temperature=0.8)):
+            if not torch.equal(self.sample(logits, *how), sample(logits, *how)):
+                raise WrongResultError(f"On {self.device.name}, Triton's sampling is wrong. Use backend=compile.")
 
     def _append(self, tokens: Tensor, last: Tensor | None) -> Tensor:
         """Only a prompt comes this way."""

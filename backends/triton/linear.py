@@ -1,12 +1,14 @@
 """A linear layer on ready-cast weights, whose backward pass adds straight into the fp32 gradient."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tenfold.backends.triton.gradients import _WeightGradients
 from tenfold.backends.triton.kernels.fp8 import Fp8Copy, replaces, transposed
 from tenfold.backends.triton.matmuls import Matmuls
 
@@ -34,6 +36,7 @@ class Linear:
     bias: Tensor | None = None  # the fp32 parameter, which the next kernel adds unless `cast_bias` is set
     cast_bias: Tensor | None = None
     fp8: Fp8Side | None = None
+    gradients: _WeightGradients = field(default_factory=_WeightGradients)
 
     def input_copy(self) -> Fp8Copy | None:
         """Only training runs in FP8, so that a validation loss is that of the weights."""
@@ -48,8 +51,20 @@ class Linear:
 
 
 def _for_weight_gradient(x: Tensor, twin: Fp8Copy | None) -> Tensor:
-    values = twin.take().flatten(0, -2) if twin else x
-    return transposed(values) if replaces(twin, x) else x.reshape(-1, x.size(-1))
+    if twin:
+        values, turned = twin._take_both()
+        if replaces(twin, x):
+            return transposed(values) if turned is None else turned
+    return x.reshape(-1, x.size(-1))
+
+
+def _fp8_weight_gradient(sums: Tensor, side: Fp8Side, d_out: Tensor, turned: Tensor | None, kept: Tensor) -> None:
+    assert side.gradient and side.input
+    operands = transposed(d_out) if turned is None else turned, kept.T, side.gradient.scale, side.input.scale
+    if side.sums_are_zero:
+        torch._scaled_mm(*operands, out_dtype=torch.float32, out=sums)
+    else:
+        sums += torch._scaled_mm(*operands, out_dtype=torch.float32)
 
 
 class _Matmul(torch.autograd.Function):
@@ -68,7 +83,7 @@ class _Matmul(torch.autograd.Function):
         if remake is None:
             ctx.save_for_backward(_for_weight_gradient(x, twin))
         elif twin:
-            twin.take()
+            twin._take_both()
         return out.unflatten(0, x.shape[:-1])
 
     @staticmethod
@@ -76,17 +91,14 @@ class _Matmul(torch.autograd.Function):
         layer, d_out = ctx.layer, d_out.flatten(0, -2)
         (kept,) = ctx.saved_tensors or [_for_weight_gradient(ctx.remake(ctx.twin), ctx.twin)]
         ctx.remake = None  # which holds what it is made from
-        if twin := layer.gradient_copy():
-            values, side = twin.take().flatten(0, -2), layer.fp8
+        twin, side, gradients = layer.gradient_copy(), layer.fp8, layer.gradients
+        values, turned = twin._take_both() if twin else (d_out, None)
+        if replaces(twin, d_out):
+            gradients.run(partial(_fp8_weight_gradient, layer.sums, side, values, turned, kept))
+        else:
+            gradients.run(partial(layer.multiply, d_out.T, kept, add_to=layer.sums, overwrites=gradients.overwrites))
+        if twin:
             d_x = torch._scaled_mm(values, side.transposed.T, twin.scale, side.weight.scale, out_dtype=d_out.dtype)
         else:
             d_x = layer.multiply(d_out, layer.weight)
-        if replaces(twin, d_out):
-            operands = transposed(values), kept.T, twin.scale, side.input.scale
-            if side.sums_are_zero:
-                torch._scaled_mm(*operands, out_dtype=torch.float32, out=layer.sums)
-            else:
-                layer.sums += torch._scaled_mm(*operands, out_dtype=torch.float32)
-        else:
-            layer.multiply(d_out.T, kept, add_to=layer.sums)
         return d_x.view(ctx.shape), None, None, None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tenfold.backends.triton.gradients import _WeightGradients
 from tenfold.backends.triton.kernels.activation import activate
 from tenfold.backends.triton.kernels.attention import flash_attention
 from tenfold.backends.triton.kernels.fp8 import Fp8Copy
@@ -130,10 +131,12 @@ def lower(
     """`casts` has each parameter in the matmuls' precision, with the head padded. Gradients go to each `.grad`."""
     config, names = model.config, {parameter: name for name, parameter in model.named_parameters()}
 
+    gradients = _WeightGradients()
+
     def linear(module: nn.Linear, fp8_input: bool, fp8_gradient: bool) -> Linear:
         weight = casts[names[module.weight]]
         side = make_side(weight, fp8_input, fp8_gradient) if make_side else None
-        return Linear(multiply, weight, module.weight.grad, module.bias, fp8=side)
+        return Linear(multiply, weight, module.weight.grad, module.bias, fp8=side, gradients=gradients)
 
     layers: dict[object, Linear] = {}
     for block in model.blocks:
@@ -143,7 +146,7 @@ def lower(
         if (bias := block.attention.qkv.bias) is not None:  # no kernel of ours need read this layer's output
             layers[block.attention.qkv].cast_bias = casts[names[bias]]
     readers = {block.mlp.up: layers[block.mlp.down] for block in model.blocks}
-    head = Linear(multiply, casts[head_name(config)], head_sums)
+    head = Linear(multiply, casts[head_name(config)], head_sums, gradients=gradients)
     if config.head_bias:
         head.bias, head.cast_bias = model.get_parameter(_head_bias_name(config)), casts[_head_bias_name(config)]
     model.ops = TritonOperations(attend, config=config, layers=layers, readers=readers, head=head)

@@ -13,16 +13,18 @@ from tenfold.backends.hardware.device import is_out_of_memory
 from tenfold.backends.triton.choices import Choices
 from tenfold.backends.triton.kernels.matmul import matmul
 
-Multiply = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+Multiply = Callable[..., Tensor]
 
 
-def _vendor(a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+def _vendor(a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None, overwrites: bool) -> Tensor:
     result = a @ b if bias is None else torch.addmm(bias, a, b)
-    return result if add_to is None else add_to.add_(result)
+    return result if add_to is None else add_to.copy_(result) if overwrites else add_to.add_(result)
 
 
-def _vendor_into_fp32(a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+def _vendor_into_fp32(a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None, overwrites: bool) -> Tensor:
     assert add_to is not None
+    if overwrites:
+        return torch.mm(a, b, out_dtype=torch.float32, out=add_to)
     return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
 
 
@@ -32,7 +34,9 @@ class Matmuls:
     choices: Choices | None  # None in the interpreter, where nothing is timed
     tf32: bool = False
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None, overwrites: bool = False
+    ) -> Tensor:
         kernels: dict[str, Multiply] = {} if self.asked == "triton" else {"vendor": _vendor}
         if kernels and add_to is not None and a.itemsize == 2:
             kernels["vendor, into fp32"] = _vendor_into_fp32
@@ -40,16 +44,22 @@ class Matmuls:
             kernels["triton"] = partial(matmul, tf32=self.tf32)
         name = next(iter(kernels))
         if self.choices and len(kernels) > 1:
-            layout = (*a.shape, b.size(1), a.stride(1) == 1, b.stride(1) == 1, bias is None, add_to is None)
-            timers = {name: partial(_seconds, kernel, a, b, bias, add_to) for name, kernel in kernels.items()}
+            sizes = *a.shape, b.size(1), a.stride(1) == 1, b.stride(1) == 1
+            layout = *sizes, bias is None, add_to is None, overwrites
+            timers = {
+                name: partial(_seconds, kernel, a, b, bias, add_to, overwrites) for name, kernel in kernels.items()
+            }
             name = self.choices.fastest(f"matmul {self.asked} {a.dtype} {self.tf32} {layout}", timers)
-        return kernels[name](a, b, bias, add_to)
+        return kernels[name](a, b, bias, add_to, overwrites=overwrites)
 
 
-def _seconds(kernel: Multiply, a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None) -> float:
+def _seconds(
+    kernel: Multiply, a: Tensor, b: Tensor, bias: Tensor | None, add_to: Tensor | None, overwrites: bool
+) -> float:
     scratch = None if add_to is None else torch.zeros_like(add_to)
     try:
-        return float(triton.testing.do_bench(lambda: kernel(a, b, bias, scratch), warmup=5, rep=20)) / 1e3
+        work = partial(kernel, a, b, bias, scratch, overwrites=overwrites)
+        return float(triton.testing.do_bench(work, warmup=5, rep=20)) / 1e3
     except RuntimeError as error:  # not every BLAS has a 16-bit matmul with an fp32 result
         if is_out_of_memory(error) or kernel is not _vendor_into_fp32:
             raise

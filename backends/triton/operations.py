@@ -163,8 +163,8 @@ def head_loss(head: Linear, vocab: int, normed: Tensor, targets: Tensor, weight:
             logits = head.multiply(x, head.weight.T, head.cast_bias)
             losses.append(cross_entropy(logits, wanted, vocab, weight))
             if weight is not None:
+                head.multiply(logits.T, x, add_to=head.sums, overwrites=head.gradients.overwrites and not gradients)
                 gradients.append(head.multiply(logits, head.weight))
-                head.multiply(logits.T, x, add_to=head.sums)
                 if (bias_sums := _sums(head.bias)) is not None:
                     bias_sums += logits.sum(dim=0, dtype=torch.float32)[:vocab]
             del logits

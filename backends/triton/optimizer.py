@@ -26,8 +26,10 @@ class FlatAdamW:
         scales: Scales | None,
         moment_dtype: torch.dtype = torch.float32,
         by_symmetry: bool = False,
+        clears: bool = True,
     ) -> None:
-        self.config, self.scales, self.by_symmetry = config, scales, by_symmetry
+        self.config, self.scales, self.by_symmetry, self.clears = config, scales, by_symmetry, clears
+        self._controls = torch.zeros(5, device=device)
         self.updates = torch.tensor(float(state.updates), dtype=torch.float64, device=device)
         self.betas = torch.tensor([config.beta1, config.beta2], dtype=torch.float64, device=device)
         plan, sizes = plan_updates(model, config).with_moments_in(moment_dtype), model.sizes
@@ -47,20 +49,29 @@ class FlatAdamW:
         if self.scales:
             self.scales.restart()
 
-    @torch.no_grad()
     def update(self, lr: Tensor, loss_scale: Tensor) -> Tensor:
-        """Apply the gradients, unless their norm is not finite, and clear them. Returns that norm, unscaled."""
+        """Apply the gradients, unless their norm is not finite. Returns that norm, unscaled."""
+        norm = self._decide(lr, loss_scale)
+        self._apply()
+        return norm
+
+    @torch.no_grad()
+    def _decide(self, lr: Tensor, loss_scale: Tensor) -> Tensor:
         squares = [summed_squares(flat[1]) for flat in (*self.flat.values(), *self.stacks.values())]
         norm = torch.stack(squares).sum().sqrt() / loss_scale
         if self.scales:
             norm = norm.masked_fill(self.scales.refuses(), math.nan)
         self.updates += norm.isfinite()
         divisor = torch.where(norm.isfinite(), clip_divisor(norm, self.config) * loss_scale, 0)
-        controls = torch.stack([lr, divisor, *(1 - self.betas**self.updates).float(), self.updates.float()])
+        torch.stack([lr, divisor, *(1 - self.betas**self.updates).float(), self.updates.float()], out=self._controls)
+        return norm
+
+    @torch.no_grad()
+    def _apply(self) -> None:
         for decay, (*state, cast) in self.flat.items():
-            adamw_step(state, None if cast is state[0] else cast, controls, decay, self.config)
+            adamw_step(state, None if cast is state[0] else cast, self._controls, decay, self.config, self.clears)
         for group, (*state, cast) in self.stacks.items():
-            muon_step(state, None if cast is state[0] else cast, controls, group, self.config, self.by_symmetry)
+            copy = None if cast is state[0] else cast
+            muon_step(state, copy, self._controls, group, self.config, self.by_symmetry, self.clears)
         if self.scales:
             self.scales.renew()
-        return norm

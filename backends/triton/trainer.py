@@ -1,22 +1,24 @@
 """The optimiser step on our kernels, in the same captured programs as `compile`'s."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from tenfold.backends.hardware.capture import Program
+from tenfold.backends.hardware.capture import Program, _queued_read
 from tenfold.backends.hardware.ranks import Ranks, losses_explained
 from tenfold.backends.interface import Batch, Rounding, Shape, StepResult
-from tenfold.backends.pytorch.trainer import TorchTrainer
+from tenfold.backends.pytorch.trainer import UPDATE_SCOPE, TorchTrainer
 from tenfold.backends.triton.kernels.fp8 import SEEN
+from tenfold.backends.triton.kernels.launch import amd_card
 from tenfold.backends.triton.lowering import TritonOperations
 from tenfold.backends.triton.optimizer import FlatAdamW
 
 _MOST_REPEATS = 8
+_FEW_TOKENS = 2048  # in a micro-batch, whose kernels leave a large NVIDIA card half idle
 
 
 @losses_explained()
@@ -32,27 +34,62 @@ def _reduced_first(optimizer: FlatAdamW, update: Program) -> None:
 
 
 class TritonTrainer(TorchTrainer):
-    """Gradients have fixed places, and the update clears them as it reads them."""
+    """Gradients have fixed places, which a step's first micro-batch overwrites, whatever its shape.
+
+    The update is two programs. The loss and the norm are read after the first, so the host queues the next step while
+    the second still runs.
+    """
 
     optimizer: FlatAdamW
     repeated_steps = 0
+    _queued: Callable[[], list[float]] | None = None
+
+    def _direct_programs(self) -> list[Program]:
+        starts = [partial(self._accumulate, shape, True) for shape in self.buffers if shape != self.largest]
+        return [*super()._direct_programs(), self._apply, *starts]
+
+    def _use(self, programs: list[Program]) -> None:
+        super()._use(programs[: -len(self.buffers)])
+        self.programs, (apply, *starts) = programs, programs[-len(self.buffers) :]
+        self.starts = dict(zip(self.buffers, (self.start, *starts), strict=True))
+        self.update = partial(self._reading_between, self.update, apply)
 
     def _start(self) -> None:
-        scales = self.optimizer.scales
-        with scales.first_micro_batch() if scales else nullcontext():
-            self._accumulate(self.largest)
+        self._accumulate(self.largest, is_first=True)
 
-    def _accumulate(self, shape: Shape) -> None:
-        (inputs, targets), model = self.buffers[shape], self.model
-        assert isinstance(model.ops, TritonOperations)
-        with torch.enable_grad():
+    def _accumulate(self, shape: Shape, is_first: bool = False) -> None:
+        (inputs, targets), model, scales = self.buffers[shape], self.model, self.optimizer.scales
+        ops = model.ops
+        assert isinstance(ops, TritonOperations)
+        if is_first:
+            layers = ops.head, *ops.layers.values()
+            written = {layer.sums.data_ptr() for layer in layers if layer.sums is not None}
+            torch._foreach_zero_([own for own in self.optimizer.gradients.values() if own.data_ptr() not in written])
+        aside = self.style.captured and not amd_card() and math.prod(shape) <= _FEW_TOKENS
+        first = scales.first_micro_batch() if scales and is_first else nullcontext()
+        with torch.enable_grad(), first, ops.head.gradients.micro_batch(is_first, aside):
             hidden = model.hidden(inputs, token_keys=self.keys.get(shape))
-            self.loss_sum.add_(model.ops.loss_and_gradients(hidden, model.final_norm, targets, self.loss_weight))
+            self.loss_sum.add_(ops.loss_and_gradients(hidden, model.final_norm, targets, self.loss_weight))
 
     def _drop_gradients(self) -> None:
-        """The update has cleared them."""
+        """The next step overwrites them."""
 
-    _clear_gradients = _drop_gradients
+    def _update(self) -> None:
+        with torch.profiler.record_function(UPDATE_SCOPE):
+            self.grad_norm.copy_(self.optimizer._decide(self.lr, self.loss_scale))
+
+    def _apply(self) -> None:
+        with torch.profiler.record_function(UPDATE_SCOPE):
+            self.optimizer._apply()
+
+    def _reading_between(self, decide: Program, apply: Program) -> None:
+        decide()
+        self._queued = _queued_read(self.results)
+        apply()
+
+    def _read(self) -> list[float]:
+        read, self._queued = self._queued or super()._read, None
+        return read()
 
     def join(self, ranks: Ranks) -> None:
         """From now on the ranks sum their gradients, between the last micro-batch's graph and the update's."""

@@ -9,8 +9,9 @@ import torch
 from support import DEVICES, GPT2_STYLE, OTHER_STYLE, SMALL, needs_triton, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.hardware.device import open_device
-from tenfold.backends.interface import Shape, TrainerSpec, TrainState
+from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
 from tenfold.backends.optim.update import OptimizerConfig
+from tenfold.errors import WrongResultError
 from tenfold.experiments.gate import run_gate
 
 pytestmark = [needs_triton, pytest.mark.slow]
@@ -70,6 +71,30 @@ def test_a_16_bit_moment_follows_a_change_far_below_its_last_bit(device):
         adamw_step([state[0], state[1].zero_(), *state[2:]], None, controls, 0.0, OptimizerConfig(beta2=0.999))
     squares = state[3].float()
     assert float(squares.mean()) == pytest.approx(0.999**50, rel=1e-3) and float(squares.std()) < 0.02
+
+
+@every_device
+def test_a_step_owes_nothing_to_the_gradient_that_the_last_one_left(device):
+    config, shapes = replace(ONE_LAYER, head_bias=True), (Shape(2, 24), Shape(3, 8))
+    backend, generator = create_backend("triton", open_device(device), "fp32"), torch.Generator().manual_seed(0)
+    trainer = backend.trainer(config, TrainState(random_weights(config)), TrainerSpec(shapes))
+    eager = create_backend("eager", open_device("cpu"), "fp32")
+    oracle = eager.trainer(config, TrainState(random_weights(config)), TrainerSpec(shapes))
+    for order in shapes, shapes[::-1]:
+        batches = [Batch(*torch.randint(config.vocab_size, (2, *shape), generator=generator)) for shape in order]
+        for gradient in trainer.optimizer.gradients.values():
+            gradient.fill_(math.nan)
+        assert trainer.step(batches, 0.0) == pytest.approx(oracle.step(batches, 0.0), rel=1e-4)
+
+
+@every_device
+def test_a_decoder_whose_sampling_is_wrong_is_refused(device, monkeypatch):
+    from tenfold.backends.triton import decoder
+
+    backend, right = create_backend("triton", open_device(device), "fp32"), decoder._sample_into
+    monkeypatch.setattr(decoder, "_sample_into", lambda out, logits, draw, heat: right(out, logits, 1 - draw, heat))
+    with pytest.raises(WrongResultError, match="sampling is wrong"):
+        backend.decoder(ONE_LAYER, random_weights(ONE_LAYER))
 
 
 def test_the_interpreter_verifies_and_reports_no_speed(cli):

@@ -12,12 +12,14 @@ import torch
 from support import DEVICES, GPT2_STYLE, LLAMA_STYLE, OTHER_STYLE, ROOT, VASWANI_STYLE, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.benchmarks import CausalAttention, Matmul
+from tenfold.backends.decoding.sampling import Sampling
 from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
-from tenfold.backends.optim.update import OptimizerConfig
+from tenfold.backends.optim.update import OptimizerConfig, orthogonalized
 
 triton = pytest.importorskip("triton")
 from tenfold.backends.triton import cases, scaling, tuning  # noqa: E402
+from tenfold.backends.triton.decoder import TritonDecoder  # noqa: E402
 from tenfold.backends.triton.kernels import (  # noqa: E402
     activation,
     attention,
@@ -26,6 +28,7 @@ from tenfold.backends.triton.kernels import (  # noqa: E402
     loss,
     norm,
     optimizer,
+    sampling,
     symmetric,
 )
 from tenfold.backends.triton.kernels import matmul as matmul  # noqa: E402
@@ -79,7 +82,7 @@ class TestAgainstFp64:
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("shape", [(270, 300), (150, 131)])
+@pytest.mark.parametrize("shape", [(270, 300), (150, 131), (131, 300), (300, 67)])
 def test_muons_halved_matmuls_apply_the_quintic_to_each_singular_value(device, shape):
     torch.manual_seed(0)
     matrices = torch.randn(2, *shape)
@@ -87,8 +90,52 @@ def test_muons_halved_matmuls_apply_the_quintic_to_each_singular_value(device, s
     values = values / values.norm(dim=1, keepdim=True)
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    found = symmetric._orthogonalized(matrices.to(device), torch.float16).cpu().double()
+    found = symmetric._orthogonalized(matrices.to(device)).cpu().double()
     torch.testing.assert_close(found, left * values[:, None] @ right, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("power", [1, 2, 30])
+def test_rounds_on_the_small_square_are_as_exact_as_plain_ones_in_bf16_on_a_steep_spectrum(device, power):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(1, 150, 600), full_matrices=False)
+    matrices = left * torch.arange(1.0, 151) ** -power @ right
+    exact = orthogonalized(matrices.double(), torch.float64)
+    found, plain = symmetric._orthogonalized(matrices.to(device)).cpu(), orthogonalized(matrices, torch.bfloat16)
+    assert (found - exact).norm() < (plain - exact).norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["gelu", "swiglu"])
+def test_an_activation_writes_the_same_fp8_values_both_ways(device, kind):
+    torch.manual_seed(0)
+    x, state = torch.randn(3, 112, 2 * 72, device=device).half(), torch.zeros(fp8.STATE, device=device)
+    state[fp8.SCALE], state[fp8.LIMIT] = 0.1, 448
+    twin, plain = fp8.Fp8Copy(torch.float8_e4m3fn, state, serves_all=True), activation.activate(x, None, kind)
+    for kernel, given in (
+        (activation.activate, (x, None, kind)),
+        (activation.activate_backward, (plain, x, None, kind, None)),
+    ):
+        kernel(*given, twin)
+        values, turned = (0.1 * copy.float() for copy in twin._take_both())
+        torch.testing.assert_close(values, kernel(*given).flatten(0, 1).float(), rtol=0.07, atol=1e-3)
+        assert torch.equal(turned.T, values)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("temperature", [0, 1e-35, 0.8, 1e30])
+def test_a_sampled_token_is_where_the_running_sum_passes_its_draw(device, temperature):
+    torch.manual_seed(0)
+    logits, draws = 3 * torch.randn(6, 40_000), torch.tensor([0, 0.2, 0.5, 0.7, 0.999, 1 - 2**-24])
+    logits[:, 39_001:], logits[0, :9] = 99, -torch.inf  # the first lie past the vocabulary
+    tokens = torch.empty(6, dtype=torch.long, device=device)
+    found = sampling._sample_into(tokens, logits.to(device)[:, :39_001], draws, temperature).cpu()[:, None]
+    if temperature < 1e-30:
+        assert torch.equal(found[:, 0], logits[:, :39_001].argmax(1))
+        return
+    shares = (logits[:, :39_001].double() / temperature).softmax(1)
+    own, upto = shares.gather(1, found)[:, 0], shares.cumsum(1).gather(1, found)[:, 0]
+    assert ((own > 0) & (upto - own - 2e-5 < draws) & (draws < upto + 2e-5)).all()  # sums in fp32
 
 
 def test_the_interpreter_sums_down_a_column_as_exactly_as_a_tree_does():
@@ -151,6 +198,7 @@ def launches(config, precision, formats, amd, monkeypatch):
     backend._moment_dtype = torch.bfloat16 if precision == "fp8" else torch.float32
     backend.trainer(config, TrainState(weights), spec).step([Batch(tokens, tokens)], 0.0)
     backend.quantized = precision == "fp8"
+    monkeypatch.setattr(TritonDecoder, "_check_sampling", lambda own: own.sample(own.next_logits, 0.0, Sampling()))
     backend.decoder(config, weights)
     return seen
 
@@ -222,7 +270,7 @@ def check_compiled(card, config, precision):
         left_out = tuple(value is None for value in (*launch[1], *launch[2].values()))
         variants.setdefault(launch[0], {})[left_out, str([v for k, v in launch[2].items() if k.isupper()])] = launch
     assert {attention._attention_keys, optimizer._adamw, optimizer._muon_weights, matmul._matmul} <= variants.keys()
-    assert len(variants) >= 17
+    assert len(variants) >= 19
     for kernel, found in variants.items():
         fullest = sorted(found, key=lambda variant: sum(variant[0]))
         for variant in fullest[:1] if config == EVERY_SWITCH else fullest:

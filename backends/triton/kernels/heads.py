@@ -13,7 +13,7 @@ from torch import Tensor
 from tenfold.backends.triton.kernels.fp8 import fp8_factor, note_largest, store
 from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows
 
-_BACKWARD = Tiling(1024, 4, 8)
+_FORWARD, _BACKWARD = Tiling(2048), Tiling(1024, 4, 8)
 
 
 class Shaping(NamedTuple):
@@ -60,26 +60,29 @@ def _heads_forward(
     x: Value, gain: Value, cos: Value, sin: Value, out: Value, tokens: Value, time: Value, heads: Value, stride: Value,
     eps: Value, DIM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    head, channel = tl.program_id(1), tl.arange(0, CHANNELS)[None, :]
-    mask = (token < tokens) & (channel < DIM)
-    values = shaped(x + token * stride + head * DIM, gain, cos, sin, token % time, channel, DIM, mask, eps)
+    """Neighbouring blocks take the same tokens' heads, which lie together in memory."""
+    token = (tl.program_id(0) // heads * TOKENS + tl.arange(0, TOKENS))[:, None]
+    head, channel = tl.program_id(0) % heads, tl.arange(0, CHANNELS)[None, :]
+    position, mask, token = token % time, (token < tokens) & (channel < DIM), token.to(tl.int64)
+    values = shaped(x + token * stride + head * DIM, gain, cos, sin, position, channel, DIM, mask, eps)
     tl.store(out + (token * heads + head) * DIM + channel, values, mask=mask)
 
 
 @triton.jit
 def _heads_backward(
     d_out: Value, x: Value, gain: Value, cos: Value, sin: Value, d_x: Value, twin: Value, state: Value, d_gain: Value,
-    d_bias: Value, tokens: Value, time: Value, stride: Value, row_stride: Value, time_stride: Value, head_stride: Value,
-    eps: Value, DIM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, TILES: tl.constexpr,
+    d_bias: Value, tokens: Value, time: Value, heads: Value, stride: Value, row_stride: Value, time_stride: Value,
+    head_stride: Value, eps: Value, DIM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, channels = tl.program_id(1).to(tl.int64), tl.arange(0, CHANNELS)
+    head, first = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads * TILES
+    channels = tl.arange(0, CHANNELS)
     channel = channels[None, :]
     gain_sums = tl.zeros((TOKENS, CHANNELS), tl.float32)
     bias_sums = tl.zeros((TOKENS, CHANNELS), tl.float32)
     factor, largest = fp8_factor(state), tl.zeros((TOKENS, CHANNELS), tl.float32)
     for tile in range(TILES):
-        token = ((tl.program_id(0) * TILES + tile) * TOKENS + tl.arange(0, TOKENS))[:, None]  # 64-bit division is slow
+        token = ((first + tile) * TOKENS + tl.arange(0, TOKENS))[:, None]  # 64-bit division is slow
         row, position = (token // time).to(tl.int64), (token % time).to(tl.int64)
         offsets, mask = token.to(tl.int64) * stride + head * DIM + channel, (token < tokens) & (channel < DIM)
         source = d_out + row * row_stride + position * time_stride + head * head_stride
@@ -107,10 +110,10 @@ def shape_heads(x: Tensor, shaping: Shaping) -> Tensor:
     """`x` is a view (rows, time, heads, head_dim) of the projection. With nothing to do, it is also the result."""
     if shaping.gain is None and shaping.cos is None:
         return x
-    (rows, time, heads, dim), out, tile = x.shape, x.new_empty(x.shape), tile_rows(x, x.size(-1), 2048)
+    (rows, time, heads, dim), out, tile = x.shape, x.new_empty(x.shape), tile_rows(x, x.size(-1), _FORWARD.values)
     given = x, shaping.gain, shaping.cos, shaping.sin, out, rows * time, time, heads, x.stride(1), shaping.eps
-    grid = triton.cdiv(rows * time, tile), heads
-    launch(_heads_forward, grid, *given, DIM=dim, TOKENS=tile, CHANNELS=triton.next_power_of_2(dim))
+    tiling = {"TOKENS": tile, "CHANNELS": triton.next_power_of_2(dim), "num_warps": _FORWARD.warps}
+    launch(_heads_forward, (triton.cdiv(rows * time, tile) * heads,), *given, DIM=dim, **tiling)
     return out
 
 
@@ -128,6 +131,6 @@ def shape_heads_backward(
     (rows, time, heads, dim), tile = x.shape, tile_rows(x, x.size(-1), _BACKWARD.values)
     tiles = 1 if is_interpreted(x) else _BACKWARD.tiles
     tensors = d_out, x, shaping.gain, shaping.cos, shaping.sin, d_x, *twin, d_gain, d_bias
-    sizes = rows * time, time, x.stride(1), *d_out.stride()[:3], shaping.eps
+    sizes = rows * time, time, heads, x.stride(1), *d_out.stride()[:3], shaping.eps
     tiling = {"TOKENS": tile, "CHANNELS": triton.next_power_of_2(dim), "TILES": tiles, "num_warps": _BACKWARD.warps}
-    launch(_heads_backward, (triton.cdiv(rows * time, tile * tiles), heads), *tensors, *sizes, DIM=dim, **tiling)
+    launch(_heads_backward, (triton.cdiv(rows * time, tile * tiles) * heads,), *tensors, *sizes, DIM=dim, **tiling)

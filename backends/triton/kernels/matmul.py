@@ -37,7 +37,12 @@ def _matmul(
 
 
 def matmul(
-    a: Tensor, b: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None, tf32: bool = False
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    add_to: Tensor | None = None,
+    tf32: bool = False,
+    overwrites: bool = False,
 ) -> Tensor:
     (m, depth), n = a.shape, b.size(1)
     c, (side, step) = a.new_empty(m, n) if add_to is None else add_to, (128, 64) if a.itemsize == 2 else (64, 32)
@@ -46,5 +51,6 @@ def matmul(
         side, step, warps = tiling_of("matmul", ((side, step // 2, 8), (side, 16, 8), (64, step // 2, 4)))
     tiling = {"PRECISION": "tf32" if tf32 else "ieee", "SIDE": side, "DEPTH": step, "num_warps": warps}
     grid = (triton.cdiv(m, side) * triton.cdiv(n, side),)
-    launch(_matmul, grid, a, b, bias, c, m, n, depth, *a.stride(), *b.stride(), ADD=add_to is not None, **tiling)
+    adds = add_to is not None and not overwrites
+    launch(_matmul, grid, a, b, bias, c, m, n, depth, *a.stride(), *b.stride(), ADD=adds, **tiling)
     return c

@@ -1,6 +1,7 @@
 """Unscaling, clipping, AdamW, the weights' 16-bit copy and clearing the gradient, in one pass over flat buffers.
 
-With the pass for the norm, a parameter moves 38 bytes, or 30 with 16-bit moments, and the forward pass needs no cast.
+With the pass for the norm, a parameter moves 38 bytes, 8 fewer with 16-bit moments, and 4 fewer where the next step
+overwrites the gradient. The forward pass needs no cast.
 The gate holds it to `backends/optim/update.py`. Muon has one such pass before its matmuls, and one after.
 """
 
@@ -46,9 +47,15 @@ def _store_moment(moment: Value, index: Value, mask: Value, values: Value, contr
 
 
 @triton.jit
+def _clear(gradient: Value, mask: Value) -> None:
+    tl.debug_barrier()  # the threads that clear a value need not be those that read it
+    tl.store(gradient, 0.0, mask=mask)
+
+
+@triton.jit
 def _adamw(
     weight: Value, gradient: Value, mean: Value, square: Value, copy: Value, controls: Value, count: Value,
-    decay: Value, eps: Value, new_mean: Value, new_square: Value, BLOCK: tl.constexpr,
+    decay: Value, eps: Value, new_mean: Value, new_square: Value, BLOCK: tl.constexpr, CLEARS: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = index < count
@@ -66,14 +73,15 @@ def _adamw(
         tl.store(weight + index, weights, mask=mask)
         if copy is not None:
             tl.store(copy + index, weights, mask=mask)
-    tl.debug_barrier()  # the threads that clear a value need not be those that read it
-    tl.store(gradient + index, 0.0, mask=mask)
+    if CLEARS:
+        _clear(gradient + index, mask)
 
 
 @triton.jit
 def _muon_momentum(
-    gradient: Value, mean: Value, ahead: Value, controls: Value, count: Value, momentum: Value, BLOCK: tl.constexpr
-) -> None:
+    gradient: Value, mean: Value, ahead: Value, controls: Value, count: Value, momentum: Value, BLOCK: tl.constexpr,
+    CLEARS: tl.constexpr,
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = index < count
     divisor = tl.load(controls + 1)
@@ -82,8 +90,8 @@ def _muon_momentum(
         means = clipped + momentum * (_load_moment(mean, index, mask) - clipped)
         _store_moment(mean, index, mask, means, controls, 0)
         tl.store(ahead + index, clipped + momentum * (means - clipped), mask=mask)
-    tl.debug_barrier()
-    tl.store(gradient + index, 0.0, mask=mask)
+    if CLEARS:
+        _clear(gradient + index, mask)
 
 
 @triton.jit
@@ -114,7 +122,12 @@ def summed_squares(gradient: Tensor) -> Tensor:
 
 
 def adamw_step(
-    state: list[Tensor], copy: Tensor | None, controls: Tensor, decay: float, config: OptimizerConfig
+    state: list[Tensor],
+    copy: Tensor | None,
+    controls: Tensor,
+    decay: float,
+    config: OptimizerConfig,
+    clears: bool = True,
 ) -> None:
     """`state` is weights, gradient and both moments, flat.
 
@@ -133,6 +146,7 @@ def adamw_step(
         count,
         *settings,
         BLOCK=block,
+        CLEARS=clears,
         num_warps=chosen.warps,
     )
 
@@ -144,6 +158,7 @@ def muon_step(
     group: FlatGroup,
     config: OptimizerConfig,
     by_symmetry: bool = False,
+    clears: bool = True,
 ) -> None:
     """`state` is weights, gradient and momentum, flat, for matrices of one shape."""
     (weight, gradient, mean), dtype = _as_bits(state), (state[0] if copy is None else copy).dtype
@@ -152,18 +167,11 @@ def muon_step(
     grid, tiling = (triton.cdiv(count, block),), {"BLOCK": block, "num_warps": chosen.warps}
     # Until it is normalised, a gradient is too small for fp16.
     ahead = torch.empty_like(weight, dtype=dtype if dtype == torch.bfloat16 else torch.float32)
-    launch(_muon_momentum, grid, gradient, mean, ahead, controls, count, config.momentum, **tiling)
+    launch(_muon_momentum, grid, gradient, mean, ahead, controls, count, config.momentum, CLEARS=clears, **tiling)
     matrices = group.stacked(ahead)
-    matrices.copy_((_orthogonalized if by_symmetry and dtype.itemsize == 2 else orthogonalized)(matrices, dtype))
-    launch(
-        _muon_weights,
-        grid,
-        weight,
-        ahead,
-        copy,
-        controls,
-        count,
-        muon_scale(matrices.shape),
-        config.weight_decay,
-        **tiling,
-    )
+    directions = _orthogonalized(matrices) if by_symmetry and dtype.itemsize == 2 else orthogonalized(matrices, dtype)
+    if directions.stride() != matrices.stride():  # which have gaps between them
+        matrices.copy_(directions)
+        directions = ahead
+    sizes = directions.numel(), muon_scale(matrices.shape), config.weight_decay
+    launch(_muon_weights, grid, weight, directions, copy, controls, *sizes, **tiling)
