@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import DEVICES, GPT2_STYLE, OTHER_STYLE, SMALL, needs_triton, random_weights
+from support import DEVICES, GPT2_STYLE, OTHER_STYLE, SMALL, VASWANI_STYLE, needs_triton, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.hardware.device import open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
@@ -42,6 +42,18 @@ def test_passes_the_gate_in_less_memory(device, precision, options):
     backend = create_backend("triton", open_device(device), precision, **options)
     result = run_gate(backend, replace(ONE_LAYER, mlp_dropout=0.1), "train", shapes=[Shape(4, 24)])
     assert result.passed, result.table()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [GPT2_STYLE, VASWANI_STYLE], ids=["pre-norm", "post-norm"])
+def test_bf16_keeps_16_bits_unless_told_and_passes_the_gate(config):
+    usual = create_backend("triton", open_device("cuda"), "bf16")
+    wide = create_backend("triton", open_device("cuda"), "bf16", stream_bits=32, moment_bits=32)
+    assert "16-bit stream and moments" in usual.provider(config, "train")
+    assert "16-bit" not in wide.provider(config, "train")
+    for backend in usual, wide:
+        result = run_gate(backend, config, "train")
+        assert result.passed, result.table()
 
 
 def test_the_memory_that_a_token_keeps_is_what_the_estimate_says():
