@@ -34,7 +34,7 @@ from tenfold.model.dropout import Dropout
 _COLUMNS = 256
 _FORWARD = Tiling(2048, 4, 8, 3), Tiling(2048, 8, 4), Tiling(1024, 4, 16)
 _BACKWARD = Tiling(1024, 4, 32, 3), Tiling(2048, 8, 16), Tiling(512, 2, 32)
-_FORWARD_TURNED, _BACKWARD_TURNED, _TURNED_COLUMNS = Tiling(4096, 8, 4, 2), Tiling(2048, 8, 16, 3), 64
+_FORWARD_TURNED, _BACKWARD_TURNED, _TURNED_COLUMNS = Tiling(2048, 8, 16, 3), Tiling(2048, 4, 8, 3), 64
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from torch import Tensor
 from tenfold.backends.triton.kernels.fp8 import fp8_factor, note_largest, store
 from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows
 
-_FORWARD, _BACKWARD = Tiling(2048), Tiling(1024, 4, 8)
+_FORWARD, _BACKWARD = Tiling(2048), Tiling(2048, 8, 8)
 
 
 class Shaping(NamedTuple):
