@@ -14,7 +14,6 @@ from tenfold.backends.triton.kernels.dropout import drop, dropout_arguments, key
 from tenfold.backends.triton.kernels.fp8 import (
     Fp8Copy,
     _store_turned,
-    _turned_output,
     fp8_factor,
     note_largest,
     outputs,
@@ -148,7 +147,7 @@ def activate(
     x: Tensor, bias: Tensor | None, kind: str, twin: Fp8Copy | None = None, dropout: Dropout | None = None
 ) -> Tensor:
     out = x.new_empty(*x.shape[:-1], x.size(-1) // (2 if kind == "swiglu" else 1))
-    _start(_activation_forward, kind, x, dropout, x, bias, *outputs(out, twin), _turned_output(out, twin))
+    _start(_activation_forward, kind, x, dropout, x, bias, *outputs(out, twin), None)
     return out
 
 
@@ -163,6 +162,6 @@ def activate_backward(
 ) -> Tensor:
     """The bias's gradient is added to `d_bias`."""
     d_x = x.new_empty(x.shape)
-    written = *outputs(d_x, twin), d_bias, _turned_output(d_x, twin)
+    written = *outputs(d_x, twin), d_bias, None
     _start(_activation_backward, kind, x, dropout, d_out, x, bias, *written)
     return d_x
