@@ -99,7 +99,7 @@ class TritonBackend:
         self.captured = captures(options.capture, device)
         self._stands_for: dict[ModelConfig, ModelConfig] = {}
         self._is_short: dict[ModelConfig, bool] = {}  # of memory
-        usual = 16 if self.base == "bf16" else 32  # fp16 has too little range for either
+        usual = 32
         self._stream_dtype = DTYPES[self.base] if (options.stream_bits or usual) == 16 else torch.float32
         self._moment_dtype = torch.bfloat16 if (options.moment_bits or usual) == 16 else torch.float32
 
