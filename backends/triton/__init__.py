@@ -67,15 +67,15 @@ class Options:
     matmul: str = "auto"
     capture: bool | None = None  # unset: on a GPU whose CUDA graphs pass their probe
     int8: bool = False  # weights, for decoding
-    stream_bits: int | None = None  # of the residual stream and its gradient, in training; unset: 16 with bf16 matmuls
-    moment_bits: int | None = None
+    stream_bits: int = 32  # of the residual stream and its gradient, in training
+    moment_bits: int = 32
     recompute: bool | None = None  # norms and activations; unset: where memory is short
 
     def __post_init__(self) -> None:
         require_choice("backend.attention", self.attention, ("auto", "triton", "mojo", *PYTORCH_FUSED))
         require_choice("backend.matmul", self.matmul, ("auto", "triton", "vendor"))
         for key in ("stream_bits", "moment_bits"):
-            require(getattr(self, key) in (None, 16, 32), f"backend.{key} must be 16 or 32.")
+            require(getattr(self, key) in (16, 32), f"backend.{key} must be 16 or 32.")
 
 
 def _with_copied_gradients(attend: Attend) -> Attend:
@@ -99,9 +99,8 @@ class TritonBackend:
         self.captured = captures(options.capture, device)
         self._stands_for: dict[ModelConfig, ModelConfig] = {}
         self._is_short: dict[ModelConfig, bool] = {}  # of memory
-        usual = 32
-        self._stream_dtype = DTYPES[self.base] if (options.stream_bits or usual) == 16 else torch.float32
-        self._moment_dtype = torch.bfloat16 if (options.moment_bits or usual) == 16 else torch.float32
+        self._stream_dtype = DTYPES[self.base] if options.stream_bits == 16 else torch.float32
+        self._moment_dtype = torch.bfloat16 if options.moment_bits == 16 else torch.float32
 
     def check(self, work: Work) -> None:
         if importlib.util.find_spec("triton") is None:

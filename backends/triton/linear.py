@@ -51,16 +51,13 @@ class Linear:
 
 
 def _for_weight_gradient(x: Tensor, twin: Fp8Copy | None) -> Tensor:
-    if twin:
-        values, turned = twin._take_both()
-        if replaces(twin, x):
-            return transposed(values) if turned is None else turned
-    return x.reshape(-1, x.size(-1))
+    values = twin.take().flatten(0, -2) if twin else x
+    return transposed(values) if replaces(twin, x) else x.reshape(-1, x.size(-1))
 
 
-def _fp8_weight_gradient(sums: Tensor, side: Fp8Side, d_out: Tensor, turned: Tensor | None, kept: Tensor) -> None:
+def _fp8_weight_gradient(sums: Tensor, side: Fp8Side, d_out: Tensor, kept: Tensor) -> None:
     assert side.gradient and side.input
-    operands = transposed(d_out) if turned is None else turned, kept.T, side.gradient.scale, side.input.scale
+    operands = transposed(d_out), kept.T, side.gradient.scale, side.input.scale
     if side.sums_are_zero:
         torch._scaled_mm(*operands, out_dtype=torch.float32, out=sums)
     else:
@@ -83,7 +80,7 @@ class _Matmul(torch.autograd.Function):
         if remake is None:
             ctx.save_for_backward(_for_weight_gradient(x, twin))
         elif twin:
-            twin._take_both()
+            twin.take()
         return out.unflatten(0, x.shape[:-1])
 
     @staticmethod
@@ -92,9 +89,9 @@ class _Matmul(torch.autograd.Function):
         (kept,) = ctx.saved_tensors or [_for_weight_gradient(ctx.remake(ctx.twin), ctx.twin)]
         ctx.remake = None  # which holds what it is made from
         twin, side, gradients = layer.gradient_copy(), layer.fp8, layer.gradients
-        values, turned = twin._take_both() if twin else (d_out, None)
+        values = twin.take().flatten(0, -2) if twin else d_out
         if replaces(twin, d_out):
-            gradients.run(partial(_fp8_weight_gradient, layer.sums, side, values, turned, kept))
+            gradients.run(partial(_fp8_weight_gradient, layer.sums, side, values, kept))
         else:
             gradients.run(partial(layer.multiply, d_out.T, kept, add_to=layer.sums, overwrites=gradients.overwrites))
         if twin:

@@ -1,5 +1,6 @@
 """A device's power, memory and load, sampled while it works."""
 
+import math
 import statistics
 import threading
 import time
@@ -75,7 +76,9 @@ class Meter:
                 figures["joules_per_token"] = figures["watts"] / tokens_per_s
         if celsius := series("celsius"):
             figures["celsius"] = max(celsius)
-        if (held := series("bytes")) and "bytes" in self.before:
+        if (held := series("bytes")) and max(held) > self.before.get(
+            "bytes", math.inf
+        ):  # less, if another program ended
             figures["device_peak_gib"] = (max(held) - self.before["bytes"]) / GIB
         return figures
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tenfold.experiments.records import Record
 from tenfold.experiments.report.names import _spoken
 from tenfold.experiments.report.speeds import counts, label, speed, with_muon
+from tenfold.model.config import PRESETS
 
 EXPERIMENT = "time-to-loss"
 _FIGURES = ("validation_loss", "stepping_seconds", "trained_tokens", "epochs", "lr")
@@ -24,7 +25,9 @@ def tokens(record: Record) -> int:
 
 
 def learner(record: Record) -> str:
-    return f"{record.model} with {'Muon' if with_muon(record) else 'AdamW'}"
+    model, preset = record.config.get("model") or {}, PRESETS.get(record.model)
+    heads = f"{model['heads']} heads and " if preset and model.get("heads", preset.heads) != preset.heads else ""
+    return f"{record.model} with {heads}{'Muon' if with_muon(record) else 'AdamW'}"
 
 
 def _is_whole_run(record: Record) -> bool:

@@ -14,8 +14,6 @@ _OPTIONS = {
     "fuse_attention": "fused attention",
     "stream_bits=16": "a 16-bit residual stream",
     "moment_bits=16": "16-bit moments",
-    "stream_bits=32": "a 32-bit residual stream",
-    "moment_bits=32": "32-bit moments",
     "opaque": "the model unrecognised",
     "int8": "int8 weights",
 }

@@ -49,7 +49,8 @@ def _stages(quoted: Race, records: Sequence[Record]) -> Table:
         found = [race for race in races(records, stage) if race.naive and len(race.counted) > 1]
         own = [race for race in found if race.first.model == quoted.first.model]
         for cap in dict.fromkeys(race.cap for race in [quoted, *own]):
-            race = leading([race for race in own if race.cap == cap])
+            capped = [race for race in own if race.cap == cap]
+            race = leading([race for race in capped if race.default("eager")] or capped)  # which fills the row
             if race and (best := race.best):
                 work = name + (f" within {cap:g} GiB" if cap and cap != quoted.cap else "")
                 work += " with no memory cap" * bool(quoted.cap and not cap)

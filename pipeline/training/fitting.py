@@ -123,7 +123,10 @@ def fit_trainer(
 
 def _out_of_memory(backend: Backend, free: int, needed: int, fixes: list[str]) -> UserError:
     fixes = [*fixes, "raise memory_gib" if backend.device.memory_cap else "close other programs"]
+    need = f"at least {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free"
+    if needed <= free:  # the estimate was too low
+        need = f"more than the {free / GIB:.1f} GiB that is free"
     return UserError(
-        f"Out of memory on {backend.device.name}: training needs at least {needed / GIB:.1f} GiB, and {free / GIB:.1f} "
-        f"GiB is free. To fit, {', '.join(fixes)}, or use a smaller model."
+        f"Out of memory on {backend.device.name}: training needs {need}. "
+        f"To fit, {', '.join(fixes)}, or use a smaller model."
     )

@@ -277,7 +277,7 @@ class Session:
             say(f"Step {step:,}: validation loss {loss:.4f}{_in_words(figures)}")
             samples = self.judge.samples(self.fitted.trainer) if self.judge and step else []
             for number, (prompt, text) in enumerate(samples, start=1):
-                say(f"  {prompt[-80:]!r} → {text!r}")
+                say(f"  {'…' * (len(prompt) > 80)}{prompt[-80:]!r} → {text!r}")
                 self.curves.note(step, {f"samples/{number}": prompt + text})
         return loss
 

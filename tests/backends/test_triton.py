@@ -46,12 +46,12 @@ def test_passes_the_gate_in_less_memory(device, precision, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [GPT2_STYLE, VASWANI_STYLE], ids=["pre-norm", "post-norm"])
-def test_bf16_keeps_16_bits_unless_told_and_passes_the_gate(config):
+def test_bf16_keeps_16_bits_only_when_told_and_passes_the_gate(config):
     usual = create_backend("triton", open_device("cuda"), "bf16")
-    wide = create_backend("triton", open_device("cuda"), "bf16", stream_bits=32, moment_bits=32)
-    assert "16-bit stream and moments" in usual.provider(config, "train")
-    assert "16-bit" not in wide.provider(config, "train")
-    for backend in usual, wide:
+    narrow = create_backend("triton", open_device("cuda"), "bf16", stream_bits=16, moment_bits=16)
+    assert "16-bit" not in usual.provider(config, "train")
+    assert "16-bit stream and moments" in narrow.provider(config, "train")
+    for backend in usual, narrow:
         result = run_gate(backend, config, "train")
         assert result.passed, result.table()
 

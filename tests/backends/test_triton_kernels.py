@@ -106,23 +106,6 @@ def test_rounds_on_the_small_square_are_as_exact_as_plain_ones_in_bf16_on_a_stee
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["gelu", "swiglu"])
-def test_an_activation_writes_the_same_fp8_values_both_ways(device, kind):
-    torch.manual_seed(0)
-    x, state = torch.randn(3, 112, 2 * 72, device=device).half(), torch.zeros(fp8.STATE, device=device)
-    state[fp8.SCALE], state[fp8.LIMIT] = 0.1, 448
-    twin, plain = fp8.Fp8Copy(torch.float8_e4m3fn, state, serves_all=True), activation.activate(x, None, kind)
-    for kernel, given in (
-        (activation.activate, (x, None, kind)),
-        (activation.activate_backward, (plain, x, None, kind, None)),
-    ):
-        kernel(*given, twin)
-        values, turned = (0.1 * copy.float() for copy in twin._take_both())
-        torch.testing.assert_close(values, kernel(*given).flatten(0, 1).float(), rtol=0.07, atol=1e-3)
-        assert torch.equal(turned.T, values)
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("temperature", [0, 1e-35, 0.8, 1e30])
 def test_a_sampled_token_is_where_the_running_sum_passes_its_draw(device, temperature):
     torch.manual_seed(0)

@@ -205,6 +205,27 @@ def test_the_recipes_gain_stands_apart_from_the_backends():
     assert "Triton in FP8 takes 40.0 s, a gain of 25.0×" in said("The backend's", *known)
 
 
+def test_a_run_with_other_heads_than_its_preset_says_so():
+    run = trial(20, 4.9, matrices="muon")
+    run.config["model"] = MODEL | {"heads": 8}
+    assert said("The recipe", trial(100, 5.0), run).startswith("314m with 8 heads and Muon reaches")
+
+
+def test_a_later_race_without_eager_does_not_empty_a_stages_row(tmp_path):
+    speeds = {"naive": 10, "eager": 20, "triton": 80}
+    records = [row(backend, speed, stage=stage) for stage in ("pretrain", "sft") for backend, speed in speeds.items()]
+    records += [row(backend, speeds[backend] + 1, stage="sft", comparison="two") for backend in ("naive", "triton")]
+    page = report_files(sections(saved(tmp_path, *records)))["README.md"]
+    assert "| Fine-tuning | Triton in bf16 | 80 | 8.00× | 4.00× |" in page
+
+
+def test_memory_that_another_program_freed_is_not_shown(tmp_path):
+    records = row("naive", 100, peak_gib=1.5, metrics={"device_peak_gib": -2.1}), row("eager", 500, peak_gib=1.5)
+    records[1].metrics["device_peak_gib"] = 1.9
+    table = report_files(sections(saved(tmp_path, *records)))["tables/speeds.csv"]
+    assert [line["GiB"] for line in csv.DictReader(table.splitlines())] == ["1.5", "1.9"]
+
+
 def test_a_length_wins_only_with_every_seed():
     known = [trial(100, 5.0), trial(20, 4.9, matrices="muon"), trial(20, 5.1, matrices="muon", seed=1)]
     assert said("The recipe", *known).startswith("None that holds")

@@ -1,7 +1,6 @@
 """Bias, the MLP's activation and its dropout, in one pass each way.
 
-Backward also sums the bias's gradient, which spares reading the model's widest tensor once more. For the same
-reason, both write their FP8 copy transposed too.
+Backward also sums the bias's gradient, which spares reading the model's widest tensor once more.
 """
 
 from typing import Any
@@ -11,14 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tenfold.backends.triton.kernels.dropout import drop, dropout_arguments, keys_at
-from tenfold.backends.triton.kernels.fp8 import (
-    Fp8Copy,
-    _store_turned,
-    fp8_factor,
-    note_largest,
-    outputs,
-    store,
-)
+from tenfold.backends.triton.kernels.fp8 import Fp8Copy, fp8_factor, note_largest, outputs, store
 from tenfold.backends.triton.kernels.launch import (
     Tiling,
     Value,
@@ -33,7 +25,6 @@ from tenfold.model.dropout import Dropout
 _COLUMNS = 256
 _FORWARD = Tiling(2048, 4, 8, 3), Tiling(2048, 8, 4), Tiling(1024, 4, 16)
 _BACKWARD = Tiling(1024, 4, 32, 3), Tiling(2048, 8, 16), Tiling(512, 2, 32)
-_FORWARD_TURNED, _BACKWARD_TURNED, _TURNED_COLUMNS = Tiling(2048, 8, 16, 3), Tiling(2048, 4, 8, 3), 64
 
 
 @triton.jit
@@ -69,9 +60,9 @@ def _bias_tile(bias: Value, column: Value, mask: Value, ROWS: tl.constexpr, COLU
 
 @triton.jit
 def _activation_forward(
-    x: Value, bias: Value, out: Value, twin: Value, state: Value, turned: Value, rows: Value, width: Value,
-    stride: Value, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
-    STAGES: tl.constexpr, token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
+    x: Value, bias: Value, out: Value, twin: Value, state: Value, rows: Value, width: Value, stride: Value,
+    KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, STAGES: tl.constexpr,
+    token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
 ) -> None:  # fmt: skip
     column = (tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     first = (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64) * TILES * ROWS
@@ -88,15 +79,14 @@ def _activation_forward(
             values *= tl.load(x + offsets + width, mask=mask, other=0.0).to(tl.float32) + value_shift
         values = drop(values, token_keys, row, rows, channels, threshold, boost)
         largest = tl.maximum(largest, store(out, twin, factor, row * width + column, values, mask, tile))
-        _store_turned(turned, factor, row, column, rows, values, mask)
     note_largest(state, largest)
 
 
 @triton.jit
 def _activation_backward(
-    d_out: Value, x: Value, bias: Value, d_x: Value, twin: Value, state: Value, d_bias: Value, turned: Value,
-    rows: Value, width: Value, stride: Value, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    TILES: tl.constexpr, STAGES: tl.constexpr, token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
+    d_out: Value, x: Value, bias: Value, d_x: Value, twin: Value, state: Value, d_bias: Value, rows: Value,
+    width: Value, stride: Value, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
+    STAGES: tl.constexpr, token_keys: Value, channel_keys: Value, threshold: Value, boost: Value,
 ) -> None:  # fmt: skip
     channel = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     column, first = channel[None, :], (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64) * TILES * ROWS
@@ -115,12 +105,10 @@ def _activation_backward(
         gate, derivative = curve(tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) + shift, KIND)
         if KIND == "swiglu":
             largest = tl.maximum(largest, store(d_x, twin, factor, offsets + width, gradient * gate, mask, tile))
-            _store_turned(turned, factor, row, column + width, rows, gradient * gate, mask)
             value_sums += gradient * gate
             gradient *= tl.load(x + offsets + width, mask=mask, other=0.0).to(tl.float32) + value_shift
         gradient *= derivative
         largest = tl.maximum(largest, store(d_x, twin, factor, offsets, gradient, mask, tile))
-        _store_turned(turned, factor, row, column, rows, gradient, mask)
         sums += gradient
     note_largest(state, largest)
     if d_bias is not None:
@@ -129,17 +117,12 @@ def _activation_backward(
             tl.atomic_add(d_bias + width + channel, tl.sum(value_sums, 0), mask=channel < width, sem="relaxed")
 
 
-def _start(kernel: Any, kind: str, x: Tensor, dropout: Dropout | None, *tensors: Tensor | None) -> None:
-    """The last tensor is the transposed copy, which needs tall tiles."""
-    is_forward, columns = kernel is _activation_forward, _COLUMNS
-    tiling = tiling_of("activation", _FORWARD) if is_forward else tiling_of("activation backward", _BACKWARD)
-    if tensors[-1] is not None:
-        tiling, columns = _FORWARD_TURNED if is_forward else _BACKWARD_TURNED, _TURNED_COLUMNS
+def _start(kernel: Any, tiling: Tiling, kind: str, x: Tensor, dropout: Dropout | None, *tensors: Tensor | None) -> None:
     rows, width = x.numel() // x.size(-1), x.size(-1) // (2 if kind == "swiglu" else 1)
-    tile = tile_rows(x, columns, tiling.values)
-    tiles, stages = tiles_in_turn(x, tiling, rows * width // tiling.values), stages_for(tiling, columns)
-    grid = (triton.cdiv(rows, tile * tiles) * triton.cdiv(width, columns),)
-    sizes = {"ROWS": tile, "COLUMNS": columns, "TILES": tiles, "STAGES": stages, "num_warps": tiling.warps}
+    tile = tile_rows(x, _COLUMNS, tiling.values)
+    tiles, stages = tiles_in_turn(x, tiling, rows * width // tiling.values), stages_for(tiling, _COLUMNS)
+    grid = (triton.cdiv(rows, tile * tiles) * triton.cdiv(width, _COLUMNS),)
+    sizes = {"ROWS": tile, "COLUMNS": _COLUMNS, "TILES": tiles, "STAGES": stages, "num_warps": tiling.warps}
     launch(kernel, grid, *tensors, rows, width, x.size(-1), KIND=kind, **sizes | dropout_arguments(dropout))
 
 
@@ -147,7 +130,7 @@ def activate(
     x: Tensor, bias: Tensor | None, kind: str, twin: Fp8Copy | None = None, dropout: Dropout | None = None
 ) -> Tensor:
     out = x.new_empty(*x.shape[:-1], x.size(-1) // (2 if kind == "swiglu" else 1))
-    _start(_activation_forward, kind, x, dropout, x, bias, *outputs(out, twin), None)
+    _start(_activation_forward, tiling_of("activation", _FORWARD), kind, x, dropout, x, bias, *outputs(out, twin))
     return out
 
 
@@ -162,6 +145,16 @@ def activate_backward(
 ) -> Tensor:
     """The bias's gradient is added to `d_bias`."""
     d_x = x.new_empty(x.shape)
-    written = *outputs(d_x, twin), d_bias, None
-    _start(_activation_backward, kind, x, dropout, d_out, x, bias, *written)
+    _start(
+        _activation_backward,
+        tiling_of("activation backward", _BACKWARD),
+        kind,
+        x,
+        dropout,
+        d_out,
+        x,
+        bias,
+        *outputs(d_x, twin),
+        d_bias,
+    )
     return d_x

@@ -31,7 +31,6 @@ class Fp8Copy:
     values: Tensor | None = None
     serves_all: bool = False  # its layer has copies on both sides, and so all three matmuls in FP8
     by_hardware: bool = False  # RDNA4's own cast, which Triton does not use
-    _turned: Tensor | None = None  # `values` transposed, if their kernel wrote that too
 
     @property
     def written(self) -> Tensor | None:
@@ -47,11 +46,6 @@ class Fp8Copy:
         assert values is not None
         return values
 
-    def _take_both(self) -> tuple[Tensor, Tensor | None]:
-        """As matrices."""
-        turned, self._turned = self._turned, None
-        return self.take().flatten(0, -2), turned
-
 
 def replaces(twin: Fp8Copy | None, tensor: Tensor) -> bool:
     """If so, the 16-bit tensor is never written. A weight's gradient sums over tokens, which FP8 takes in sixteens."""
@@ -64,14 +58,6 @@ def outputs(tensor: Tensor | None, twin: Fp8Copy | None) -> tuple[Tensor | None,
         return tensor, None, None
     twin.values = torch.empty_like(tensor, dtype=twin.dtype)
     return None if replaces(twin, tensor) else tensor, twin.written, twin.state
-
-
-def _turned_output(tensor: Tensor, twin: Fp8Copy | None) -> Tensor | None:
-    """A kernel's argument for writing the transposed copy that a weight's gradient reads."""
-    if twin is None or not replaces(twin, tensor):
-        return None
-    twin._turned = tensor.new_empty(tensor.size(-1), tensor.numel() // tensor.size(-1), dtype=twin.dtype)
-    return twin._turned.view(torch.uint8) if twin.by_hardware else twin._turned
 
 
 @triton.jit
@@ -90,14 +76,6 @@ def _narrowed(values: Value, factor: Value, twin: Value) -> Value:
         return tl.inline_asm_elementwise(_RDNA4_CAST, "=v,v", [values], tl.int32, is_pure=True, pack=1).to(tl.uint8)
     else:  # noqa: RET505  (Triton would compile what follows a return)
         return values.to(twin.dtype.element_ty)
-
-
-@triton.jit
-def _store_turned(
-    turned: Value, factor: Value, row: Value, column: Value, rows: Value, values: Value, mask: Value
-) -> None:
-    if turned is not None:
-        tl.store(turned + column.to(tl.int64) * rows + row, _narrowed(values, factor, turned), mask=mask)
 
 
 @triton.jit
@@ -144,7 +122,7 @@ def _cast_both_ways(
     mask = (row < rows) & (column < columns)
     values = tl.load(source + row * columns + column, mask=mask, other=0.0).to(tl.float32)
     factor = fp8_factor(state)
-    _store_turned(transposed, factor, row, column, rows, values, mask)
+    tl.store(transposed + column * rows + row, _narrowed(values, factor, transposed), mask=mask)
     note_largest(state, store(None, twin, factor, row * columns + column, values, mask))
 
 
@@ -178,6 +156,7 @@ def _transpose(source: Value, out: Value, rows: Value, columns: Value, SIDE: tl.
 
 
 def transposed(values: Tensor) -> Tensor:
+    """A pass of its own. Written by the activation's kernel, it saved under 1% of a step, and was wrong on Hopper."""
     out, side = values.new_empty(values.shape[::-1]), 64 if amd_card() else _TRANSPOSE.values
     grid, sides = (
         tuple(triton.cdiv(size, side) for size in values.shape),
