@@ -156,7 +156,8 @@ def _parts(packed: Tensor, attention: Attention) -> list[Any]:
 
 def head_loss(head: Linear, vocab: int, normed: Tensor, targets: Tensor, weight: Tensor | None = None) -> Tensor:
     """The summed loss. Given its `weight` in the step, this runs the whole backward pass too."""
-    losses, gradients = [], []
+    losses: list[Tensor] = []
+    gradients: list[Tensor] = []
     with torch.no_grad():
         chunks = zip(normed.flatten(0, 1).split(_HEAD_TOKENS), targets.flatten().split(_HEAD_TOKENS), strict=True)
         for x, wanted in chunks:

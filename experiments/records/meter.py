@@ -76,9 +76,8 @@ class Meter:
                 figures["joules_per_token"] = figures["watts"] / tokens_per_s
         if celsius := series("celsius"):
             figures["celsius"] = max(celsius)
-        if (held := series("bytes")) and max(held) > self.before.get(
-            "bytes", math.inf
-        ):  # less, if another program ended
+        # A program that ends meanwhile can hide the rise.
+        if (held := series("bytes")) and max(held) > self.before.get("bytes", math.inf):
             figures["device_peak_gib"] = (max(held) - self.before["bytes"]) / GIB
         return figures
 

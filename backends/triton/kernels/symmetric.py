@@ -68,7 +68,8 @@ def _orthogonalized(matrices: Tensor) -> Tensor:
     launch(_muon_normalize, grid, matrices, norms, x, size, matrices.stride(0), BLOCK=block)
     is_tall, is_long = x.size(1) > x.size(2), max(x.shape[1:]) >= 2 * min(x.shape[1:])
     for rounds in (_ROUNDS - 2, 2) if is_long else (1,) * _ROUNDS:
-        gram = _product(*[x.mT if is_tall else x] * 2)
+        wide = x.mT if is_tall else x
+        gram = _product(wide, wide)
         factor = polynomial = _product(gram, gram, _QUINTIC)
         for _ in range(rounds - 1):  # all of these commute, so their products are symmetric
             gram = _product(_product(polynomial, gram), polynomial)  # in another order, errors are ten times larger

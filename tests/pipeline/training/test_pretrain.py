@@ -182,6 +182,12 @@ def test_prepared_tokens_are_found_by_their_corpus_or_their_folder(cli, refused)
     )
 
 
+def test_an_estimate_that_proved_too_low_is_not_quoted(refused, monkeypatch):
+    monkeypatch.setattr(EagerBackend, "trainer", lambda *arguments: torch.empty(2**50))
+    message = refused(*PRETRAIN, "backend=eager", "train.steps=1", "gate.enabled=false")
+    assert "training needs more than the" in message and "at least" not in message
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", backends("onnx", "max", "triton"))
 def test_a_gpu_that_really_runs_out_gets_a_smaller_micro_batch(cli, refused, monkeypatch, backend):
