@@ -253,7 +253,7 @@ def check_compiled(card, config, precision):
         left_out = tuple(value is None for value in (*launch[1], *launch[2].values()))
         variants.setdefault(launch[0], {})[left_out, str([v for k, v in launch[2].items() if k.isupper()])] = launch
     assert {attention._attention_keys, optimizer._adamw, optimizer._muon_weights, matmul._matmul} <= variants.keys()
-    assert len(variants) >= 19
+    assert len(variants) >= (18 if precision == "fp32" else 19)  # fp32 leaves Muon to BLAS
     for kernel, found in variants.items():
         fullest = sorted(found, key=lambda variant: sum(variant[0]))
         for variant in fullest[:1] if config == EVERY_SWITCH else fullest:
