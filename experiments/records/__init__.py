@@ -104,6 +104,12 @@ def _power_figure(record: Record, name: str) -> float | None:
     return None if 0 < seconds < _SETTLED_POWER_SECONDS else record.metrics.get(name)
 
 
+def _sensed_gib(record: Record) -> float | None:
+    """The sensor gives a rise over the start, which is negative in a record if another program ended meanwhile."""
+    sensed = record.metrics.get("device_peak_gib")
+    return sensed if isinstance(sensed, int | float) and sensed > 0 else None
+
+
 def _fits(value: object, kind: Any) -> bool:
     return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from tenfold import storage
-from tenfold.experiments.records import Record, _conditions, _power_figure, load_records, with_muon
+from tenfold.experiments.records import Record, _conditions, _power_figure, _sensed_gib, load_records, with_muon
 
 _FIELDS = [
     "id",
@@ -72,6 +72,8 @@ def summary_table(records: Sequence[Record]) -> pd.DataFrame:
 
 
 def _metric(record: Record, name: str) -> object:
+    if name == "device_peak_gib":
+        return _sensed_gib(record)
     return _power_figure(record, name) if name in ("watts", "joules_per_token") else record.metrics.get(name)
 
 

@@ -68,12 +68,18 @@ class Trials:
 
 
 def trials(records: Sequence[Record]) -> Trials | None:
-    """Of the newest sweep that has a target."""
+    """Of each text's newest sweep, the one with the longest target: it says most about a real run."""
+    return max(_newest_sweeps(records), key=lambda found: (tokens(found.reference), found.reference.id), default=None)
+
+
+def _newest_sweeps(records: Sequence[Record]) -> list[Trials]:
     own = [r for r in records if r.stage == "pretrain" and r.config.get("experiment") == EXPERIMENT and counts(r)]
-    newest = max((r for r in own if _is_whole_run(r) and not with_muon(r)), key=lambda r: r.id, default=None)
-    if newest is None:
-        return None
-    same = [r for r in own if (r.comparison, r.metrics.get("data")) == (newest.comparison, newest.metrics.get("data"))]
+    targets = sorted((r for r in own if _is_whole_run(r) and not with_muon(r)), key=lambda r: r.id)
+    newest = {record.metrics.get("data"): record.comparison for record in targets}
+    return [_sweep([r for r in own if (r.metrics.get("data"), r.comparison) == key]) for key in newest.items()]
+
+
+def _sweep(same: Sequence[Record]) -> Trials:
     runs = [record for record in same if _is_whole_run(record)]
     reference = min((run for run in runs if not with_muon(run)), key=loss)
     naive = (r for r in same if label(r) == "naive fp32" and r.config.get("model") == reference.config.get("model"))
@@ -137,10 +143,9 @@ def combined_text(found: Trials) -> str:
 def _by_length(records: Sequence[Record]) -> list[Trials]:
     """For each text's newest sweep, with each length of its AdamW runs as the target."""
     found = []
-    for data in dict.fromkeys(record.metrics.get("data") for record in records):
-        if sweep := trials([record for record in records if record.metrics.get("data") == data]):
-            adamw = sorted((run for run in sweep.runs if not with_muon(run)), key=loss, reverse=True)
-            found += [replace(sweep, reference=best) for best in {tokens(run): run for run in adamw}.values()]
+    for sweep in _newest_sweeps(records):
+        adamw = sorted((run for run in sweep.runs if not with_muon(run)), key=loss, reverse=True)
+        found += [replace(sweep, reference=best) for best in {tokens(run): run for run in adamw}.values()]
     return sorted(found, key=lambda one: (str(one.reference.metrics.get("data")), tokens(one.reference)))
 
 
@@ -151,6 +156,8 @@ def _length_text(records: Sequence[Record]) -> str:
         best, fewest = found.reference, min(map(tokens, found.winners), default=0)
         is_gain = 0 < fewest < tokens(best)
         result = f"the recipe did as well on {fewest / tokens(best):.0%}" if is_gain else "no shorter run did as well"
+        if is_gain and found.naive_seconds:
+            result += f", {found.naive_seconds / min(map(seconds, found.winners)):.0f}× sooner than plain PyTorch"
         return f"Against AdamW on {tokens(best):,} tokens of {best.metrics.get('data')}, {result}."
 
     targets = _by_length(records)

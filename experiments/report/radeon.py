@@ -26,7 +26,7 @@ _FP32, _FAULTY_FP32, _BF16 = (11, 17), (1.25, 1.42), (70, 133)
 _FP8 = (_BF16[0], 2 * _BF16[1])  # nobody has published one: from no gain to the maker's double
 _PYTORCH_ATTENTION, _OWN_ATTENTION = (12, 24), (17, 40)
 _BANDWIDTH_SHARE = (0.7, 0.9)
-_MUON_GAIN, _MUON_COST = (1.5, 1.7), 1.18  # published full runs, and our step's extra time
+_MUON_GAIN, _MUON_COST = (1.5, 1.7), 1.08  # published full runs, and our step's extra time with heads of 128
 
 
 class _Rung(NamedTuple):

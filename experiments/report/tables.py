@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from tenfold.experiments.records import Record, _power_figure
+from tenfold.experiments.records import Record, _power_figure, _sensed_gib
 from tenfold.experiments.records.timing import median_rate
 from tenfold.experiments.report import learning
 from tenfold.experiments.report.names import _named
@@ -87,12 +87,6 @@ def _labels(race: Race) -> set[str]:
     return {label(record) for record in race.counted}
 
 
-def _memory_gib(record: Record) -> float | None:
-    """The sensor gives a rise over the start, which is negative in a record if another program ended meanwhile."""
-    sensed = record.metrics.get("device_peak_gib", 0)
-    return sensed if sensed > 0 else record.peak_gib
-
-
 def _speeds(records: Sequence[Record]) -> Rows:
     return [
         {
@@ -107,7 +101,7 @@ def _speeds(records: Sequence[Record]) -> Rows:
             "First token when warm, ms": _figure(record.metrics.get("warm_first_token_ms"), ",.1f"),
             "Cold start, s": _figure(record.metrics.get("cold_startup_seconds"), ",.0f"),
             "Start, s": _figure(record.metrics.get("startup_seconds"), ",.1f"),
-            "GiB": _figure(_memory_gib(record), ".1f"),
+            "GiB": _figure(_sensed_gib(record) or record.peak_gib, ".1f"),
             "Joules a token": _figure(_power_figure(record, "joules_per_token"), ".3g"),
             "Commit": re.sub(r"^([0-9a-f]{7})[0-9a-f]+", r"\1", record.commit),
             "Note": "busy device"

@@ -19,6 +19,7 @@ from tenfold.pipeline.training.config import TrainConfig
 _HEADROOM = 0.95
 # More gains a CPU nothing. With a fixed size, free memory rarely decides the order of sums, and so the bits.
 _CPU_MICRO_TOKENS = 2048
+_MOST_EMPTY_ROWS = 0.1  # of a step. Fewer do not repay compiling and capturing one more shape
 
 # Checks the backend at these micro-batch shapes and first weights. It gives False if checks are off.
 Gate = Callable[[Sequence[Shape], Weights], bool]
@@ -29,9 +30,20 @@ class FittedTrainer:
     trainer: Trainer
     shapes: dict[int, Shape]  # by length
     startup_seconds: float = 0.0
+    last: Shape | None = None  # of a smaller micro-batch that ends each step
 
     def batches(self, groups: Sequence[Rows]) -> list[Batch]:
-        return [batch for rows, length in groups for batch in micro_batches(rows, self.shapes[length])]
+        batches = []
+        for rows, length in groups:
+            shape = self.shapes[length]
+            rest = len(rows) % shape.rows
+            whole = len(rows) - rest if self.last and rest <= self.last.rows else len(rows)
+            batches += micro_batches(rows[:whole], shape) + micro_batches(rows[whole:], self.last or shape)
+        return batches
+
+
+def _every_shape(shapes: dict[int, Shape], last: Shape | None) -> list[Shape]:
+    return [*shapes.values(), *([last] if last else [])]
 
 
 def _state_bytes(backend: Backend, model: AnyConfig, optimizer: OptimizerConfig | None) -> int:
@@ -73,12 +85,20 @@ def _micro_shapes(steps: Sequence[Shape], tokens: int, train: TrainConfig, devic
     return {step.length: micro_shape(step, train.micro_batch or tokens // step.length) for step in steps}
 
 
+def _smaller_last(steps: Sequence[Shape], shapes: dict[int, Shape]) -> Shape | None:
+    """16 rows by 3 would otherwise cost 18. Steps of several lengths have a shape for each already."""
+    (rows, length), *others = steps
+    empty = -rows % shapes[length].rows
+    return None if others or empty < _MOST_EMPTY_ROWS * rows else Shape(rows % shapes[length].rows, length)
+
+
 def _likely_shapes(
     backend: Backend, model: AnyConfig, steps: Sequence[Shape], train: TrainConfig, optimizer: OptimizerConfig
 ) -> list[Shape]:
     """Those that `fit_trainer` would try first."""
     room = _room(backend, model, steps, train, optimizer)
-    return list(_micro_shapes(room.steps, room.tokens, train, backend.device).values())
+    shapes = _micro_shapes(room.steps, room.tokens, train, backend.device)
+    return _every_shape(shapes, _smaller_last(room.steps, shapes))
 
 
 def fit_trainer(
@@ -102,11 +122,13 @@ def fit_trainer(
         raise _out_of_memory(backend, free, fixed + least * per_token, fixes)
     while True:
         shapes = _micro_shapes(steps, tokens, train, device)
+        last = _smaller_last(steps, shapes)
+        every = _every_shape(shapes, last)
         try:
-            is_checked = gate is not None and gate(list(shapes.values()), state.weights)
+            is_checked = gate is not None and gate(every, state.weights)
             started = time.perf_counter()
-            spec = TrainerSpec(tuple(shapes.values()), optimizer, train.activation_checkpointing, seed, is_checked)
-            return FittedTrainer(backend.trainer(model, state, spec), shapes, time.perf_counter() - started)
+            spec = TrainerSpec(tuple(every), optimizer, train.activation_checkpointing, seed, is_checked)
+            return FittedTrainer(backend.trainer(model, state, spec), shapes, time.perf_counter() - started, last)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

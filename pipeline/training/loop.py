@@ -15,7 +15,7 @@ from tenfold.model.weights import parameter_count
 from tenfold.pipeline.checkpoint import Progress
 from tenfold.pipeline.interrupts import deferred_signals
 from tenfold.pipeline.training.curves import Curves, NoCurves
-from tenfold.pipeline.training.fitting import FittedTrainer, Gate, fit_trainer, require_room_for_state
+from tenfold.pipeline.training.fitting import FittedTrainer, Gate, _every_shape, fit_trainer, require_room_for_state
 from tenfold.pipeline.training.job import Job, TrainResult
 from tenfold.pipeline.training.judging import _gemm_rate, _Judge
 from tenfold.pipeline.training.saving import _require_disk_room
@@ -71,9 +71,10 @@ def train(
         fitted = fit_trainer(
             backend, job.model, state, job.data.step_shapes, job.train, job.optimizer, job.lineage.seed, gate
         )
-        result.startup_seconds, result.micro_shapes = fitted.startup_seconds, list(fitted.shapes.values())
+        result.startup_seconds, result.micro_shapes = fitted.startup_seconds, _every_shape(fitted.shapes, fitted.last)
         curves = Curves(job.run.path / "tensorboard", progress.step + 1 if latest else 0) if ranks.leads else NoCurves()
-        lineage, refit = latest.lineage if latest else job.lineage, partial(_refit, backend, job, fitted.shapes)
+        lineage = latest.lineage if latest else job.lineage
+        refit = partial(_refit, backend, job, fitted.shapes, fitted.last)
         session = Session(job, lineage, fitted, curves, result, progress.position, ranks, refit, progress.passed_over)
         session.judge = judge
         curves.note(progress.step + 1, {"model": job.model.name, "tokens_per_step": str(job.data.tokens_per_step)})
@@ -83,10 +84,13 @@ def train(
         return result
 
 
-def _refit(backend: Backend, job: Job, shapes: dict[int, Shape], state: TrainState) -> FittedTrainer:
+def _refit(
+    backend: Backend, job: Job, shapes: dict[int, Shape], last: Shape | None, state: TrainState
+) -> FittedTrainer:
     backend.device.release()
-    spec = TrainerSpec(tuple(shapes.values()), job.optimizer, job.train.activation_checkpointing, job.lineage.seed)
-    return FittedTrainer(backend.trainer(job.model, state, spec), shapes)
+    every = tuple(_every_shape(shapes, last))
+    spec = TrainerSpec(every, job.optimizer, job.train.activation_checkpointing, job.lineage.seed)
+    return FittedTrainer(backend.trainer(job.model, state, spec), shapes, last=last)
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -16,7 +16,7 @@ from tenfold.conf.arguments import parse_arguments
 from tenfold.conf.compose import make_plan
 from tenfold.experiments.records import Record, load_records
 from tenfold.experiments.records.bundle import write_bundle
-from tenfold.experiments.records.summary import summary_csv
+from tenfold.experiments.records.summary import summary_csv, summary_table
 from tenfold.experiments.report import report_files, sections
 from tenfold.experiments.report.tables import tables
 from tenfold.experiments.report.verdict import verdict
@@ -224,6 +224,7 @@ def test_memory_that_another_program_freed_is_not_shown(tmp_path):
     records[1].metrics["device_peak_gib"] = 1.9
     table = report_files(sections(saved(tmp_path, *records)))["tables/speeds.csv"]
     assert [line["GiB"] for line in csv.DictReader(table.splitlines())] == ["1.5", "1.9"]
+    assert summary_table(records).device_peak_gib.fillna(0).tolist() == [0, 1.9]
 
 
 def test_a_length_wins_only_with_every_seed():
@@ -246,6 +247,11 @@ def test_the_gain_is_given_for_each_length_and_text():
         "Against AdamW on 100,000 tokens of wiki, the recipe did as well on 25%. "
         "Against AdamW on 600,000 tokens of wiki, the recipe did as well on 67%."
     )
+
+
+def test_the_longest_target_is_quoted_though_a_shorter_one_is_newer():
+    known = [trial(600, 3.0), trial(200, 2.0, data="code", comparison="two")]
+    assert "in 600,000 tokens" in said("Time to a loss", *known)
 
 
 @pytest.mark.parametrize("change", [{"gate": "skipped"}, {"comparison": "two"}, {"first_step": 5}, {"last_step": 39}])

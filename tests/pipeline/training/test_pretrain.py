@@ -2,6 +2,7 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -12,8 +13,9 @@ from tenfold.backends.interface import Shape
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.prepare import prepare
 from tenfold.pipeline.pretrain import TextWindows
-from tenfold.pipeline.training.batches import micro_shape
+from tenfold.pipeline.training.batches import Row, Rows, micro_shape
 from tenfold.pipeline.training.config import TrainConfig, learning_rate
+from tenfold.pipeline.training.fitting import FittedTrainer
 
 PRETRAIN = ["stage=pretrain", *SMALL]
 
@@ -82,6 +84,22 @@ def test_the_micro_batch_does_not_change_the_result(cli):
     whole, split = (cli(*PRETRAIN, "train.steps=5", f"train.micro_batch={n}", f"run={n}").record for n in (4, 1))
     assert (whole.metrics["micro_batches"], split.metrics["micro_batches"]) == ([[4, 48]], [[1, 48]])
     assert whole.raw["losses"] == pytest.approx(split.raw["losses"], abs=1e-4)
+
+
+def test_a_step_that_does_not_divide_ends_with_a_smaller_micro_batch(cli):
+    seven = *PRETRAIN, "train.steps=5", "train.tokens_per_step=336"
+    whole, split = (cli(*seven, f"train.micro_batch={n}", f"run={n}").record for n in (7, 3))
+    assert (whole.metrics["micro_batches"], split.metrics["micro_batches"]) == ([[7, 48]], [[3, 48], [1, 48]])
+    assert whole.raw["losses"] == pytest.approx(split.raw["losses"], abs=1e-4)
+    assert whole.metrics["validation_loss"] == pytest.approx(split.metrics["validation_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "sizes"), [(7, [3, 3, 1]), (6, [3, 3]), (5, [3, 3]), (1, [1]), (0, [])])
+def test_only_rows_that_fit_the_smaller_micro_batch_go_into_it(rows, sizes):
+    given = [Row(np.full(5, number)) for number in range(rows)]
+    batches = FittedTrainer(None, {4: Shape(3, 4)}, last=Shape(1, 4)).batches([Rows(given, 4)])
+    assert [batch.shape.rows for batch in batches] == sizes
+    assert [first for batch in batches for first in batch.targets[:, 0].tolist() if first >= 0] == list(range(rows))
 
 
 @pytest.mark.parametrize(("rows", "most", "chosen"), [(16, 99, 16), (16, 15, 8), (16, 6, 4), (17, 6, 6), (5, 0, 1)])
