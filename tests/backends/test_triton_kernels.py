@@ -320,3 +320,18 @@ def test_the_check_of_a_cast_to_fp8_passes_a_right_one_and_fails_one_that_trunca
         fp8, "cast_both_ways", lambda x, *to: cast((x.view(torch.int32) >> 20 << 20).view(x.dtype), *to)
     )
     assert not fp8.casts_as_pytorch(torch.device(device), by_hardware=False)
+
+
+@pytest.mark.parametrize("shape", [(8, 256), (48, 80), (192, 128)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_weight_is_cast_both_ways_as_pytorch_casts_it(device, dtype, shape):
+    if (device, dtype) == ("cpu", torch.bfloat16):
+        pytest.skip("the interpreter computes wrongly in bf16")
+    weight, kind = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype), torch.float8_e4m3fn
+    state = torch.zeros(fp8.STATE, device=device)
+    state[fp8.SCALE], state[fp8.LIMIT] = 1 / 32, 448
+    twin = fp8.Fp8Copy(kind, state, torch.empty(shape, dtype=kind, device=device))
+    fp8.cast_both_ways(weight.to(device), twin, transposed := torch.empty(shape[::-1], dtype=kind, device=device))
+    expected = (32 * weight.float()).to(kind).float()
+    assert torch.equal(twin.take().cpu().float(), expected) and torch.equal(transposed.cpu().float().T, expected)

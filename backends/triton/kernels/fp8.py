@@ -122,7 +122,8 @@ def _cast_both_ways(
     mask = (row < rows) & (column < columns)
     values = tl.load(source + row * columns + column, mask=mask, other=0.0).to(tl.float32)
     factor = fp8_factor(state)
-    tl.store(transposed + column * rows + row, _narrowed(values, factor, transposed), mask=mask)
+    if transposed is not None:
+        tl.store(transposed + column * rows + row, _narrowed(values, factor, transposed), mask=mask)
     note_largest(state, store(None, twin, factor, row * columns + column, values, mask))
 
 
@@ -130,7 +131,11 @@ def cast_both_ways(weight: Tensor, twin: Fp8Copy, transposed: Tensor) -> None:
     """An FP8 matmul wants its depth innermost, and a weight's two matmuls sum over different sides."""
     grid = triton.cdiv(weight.size(0), 64), triton.cdiv(weight.size(1), 64)
     transposed = transposed.view(torch.uint8) if twin.by_hardware else transposed
-    launch(_cast_both_ways, grid, weight, twin.written, twin.state, transposed, *weight.shape, SIDE=64)
+    # On Hopper, ptxas 12 corrupts FP8 values that are stored both ways. Triton turns 16-bit ones before their cast.
+    fused = transposed if weight.itemsize == 2 else None
+    launch(_cast_both_ways, grid, weight, twin.written, twin.state, fused, *weight.shape, SIDE=64)
+    if fused is None and twin.values is not None:
+        transposed.view(torch.uint8).copy_(twin.values.view(torch.uint8).T)
 
 
 def casts_as_pytorch(place: torch.device, by_hardware: bool) -> bool:
@@ -156,7 +161,7 @@ def _transpose(source: Value, out: Value, rows: Value, columns: Value, SIDE: tl.
 
 
 def transposed(values: Tensor) -> Tensor:
-    """A pass of its own. Written by the activation's kernel, it saved under 1% of a step, and was wrong on Hopper."""
+    """A pass of its own. Written by the activation's kernel, it saved under 1% of a step, and met ptxas's fault."""
     out, side = values.new_empty(values.shape[::-1]), 64 if amd_card() else _TRANSPOSE.values
     grid, sides = (
         tuple(triton.cdiv(size, side) for size in values.shape),
