@@ -69,7 +69,7 @@ def _is_mojo_worth_it(records: Sequence[Record]) -> Finding:
     work = f" ({race.work})" if (quoted := training_race(records)) and quoted.work != race.work else ""
     return Finding(
         topic,
-        f"{answer}: the whole model on {_spoken(gain.of)}{work} is {gain} against {_spoken(gain.to)}, the fastest "
+        f"{answer}: in training, the whole model on {_spoken(gain.of)}{work} is {gain} against {_spoken(gain.to)}, the fastest "
         f"PyTorch path at that precision{beside}.",
     )
 

@@ -49,7 +49,9 @@ def _bars(axes: Any, names: Sequence[str], records: Sequence[Record], notes: Seq
     bars = axes.barh(range(len(names)), speeds, xerr=[below, above], tick_label=[_plain(name) for name in names])
     axes.bar_label(bars, notes, padding=4)
     axes.invert_yaxis()
-    axes.margins(x=0.14)
+    axes.margins(x=0.2)
+    axes.locator_params(axis="x", nbins=3)  # long names leave the axis little room
+    axes.xaxis.set_major_formatter("{x:,.10g}")
 
 
 def _plain(text: str, most: int = 48) -> str:
@@ -105,13 +107,13 @@ def _learning(records: Sequence[Record]) -> Figure | None:
     figure = _figure(3.8)
     series: dict[str, list[Record]] = {}
     for run in found.runs:
-        series.setdefault(_plain(f"{learning.learner(run)}, {_spoken(run)}"), []).append(run)
+        series.setdefault(_plain(f"{learning.learner(run)}, {_spoken(run)}", 88), []).append(run)
     axes = figure.subplots()
     for name, runs in series.items():
         axes.plot(list(map(learning.seconds, runs)), list(map(learning.loss, runs)), "o", label=name)
     axes.axhline(learning.loss(found.reference), color=_COLOURS[5], linestyle=":", label="The target")
     axes.set(xlabel="Seconds in steps; each point is a whole run", ylabel="Final validation loss", xlim=(0, None))
-    figure.legend(loc="outside lower center", ncols=2, fontsize="small")
+    figure.legend(loc="outside lower center", fontsize="small")
     return figure
 
 

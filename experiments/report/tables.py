@@ -147,7 +147,8 @@ def _time_to_loss(records: Sequence[Record]) -> Rows:
 
 
 def newest_profiles(records: Sequence[Record]) -> list[Record]:
-    return list({(r.model, label(r)): r for r in records if r.status == "ok" and r.raw.get("parts")}.values())
+    newest = {(r.model, label(r)): r for r in records if r.status == "ok" and r.raw.get("parts")}
+    return sorted(newest.values(), key=lambda record: (record.model, -record.metrics["step_seconds"]))
 
 
 def _profile(records: Sequence[Record]) -> Rows:

@@ -246,6 +246,8 @@ def _command(race: Race) -> Finding:
     best, choice = _ends(race)[1], _advised(race)
     text = f"{_named(choice)} "
     text += "is the fastest." if choice is best else f"ties with the fastest, {_spoken(best)}, and needs less."
+    if choice.precision == "fp8":
+        text += " FP8's loss is checked only on short runs, so precision=bf16 is the safer choice for one of days."
     return Finding("What to use", text, _training_command(choice))
 
 

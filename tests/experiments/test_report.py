@@ -75,6 +75,13 @@ def test_each_rung_has_its_factor_and_noise_is_a_tie():
     assert said("What to use", *faster).endswith("backend=compile precision=bf16 backend.capture=false")
 
 
+def test_fp8_is_advised_with_the_caution_that_the_readme_gives():
+    rows = row("naive", 100), row("triton", 1200)
+    assert "short runs" not in said("What to use", *rows)
+    advice = said("What to use", *rows, row("triton", 1500, precision="fp8"))
+    assert "short runs, so precision=bf16 is the safer" in advice and advice.endswith("precision=fp8")
+
+
 def test_the_newest_ladder_is_quoted_with_its_cap_and_a_longer_one_stays_in_view():
     long = [row("naive", 100, rung="1 plain"), row("eager", 800, rung="2 fused"), row("triton", 1400, rung="3 ours")]
     short = [
@@ -141,7 +148,7 @@ def test_the_first_screen_has_both_answers_and_every_stage(tmp_path):
     rows += [row("naive", 10, stage="sft"), row("compile", 40, stage="sft")]
     screen = report_files(sections(saved(tmp_path, *rows)))["README.md"].partition("## Details")[0]
     assert "12.00× against plain PyTorch, 2.40× against eager PyTorch, 1.50× against torch.compile" in screen
-    assert "Not for speed: the whole model on MAX in bf16 is 0.50× against Triton in bf16" in screen
+    assert "Not for speed: in training, the whole model on MAX in bf16 is 0.50× against Triton in bf16" in screen
     assert "| Fine-tuning | torch.compile in bf16 | 40 | 4.00× |" in screen and screen.count("context 100") == 1
 
 
