@@ -69,8 +69,8 @@ def _is_mojo_worth_it(records: Sequence[Record]) -> Finding:
     work = f" ({race.work})" if (quoted := training_race(records)) and quoted.work != race.work else ""
     return Finding(
         topic,
-        f"{answer}: in training, the whole model on {_spoken(gain.of)}{work} is {gain} against {_spoken(gain.to)}, the fastest "
-        f"PyTorch path at that precision{beside}.",
+        f"{answer}: in training, the whole model on {_spoken(gain.of)}{work} is {gain} against "
+        f"{_spoken(gain.to)}, the fastest PyTorch path at that precision{beside}.",
     )
 
 
