@@ -260,9 +260,9 @@ class Session:
         result = self.result
         seconds = statistics.median(result.step_seconds)
         hours = seconds * (result.total_steps - result.first_step + 1) / 3600
-        minutes = f" ({60 * hours:.1f} minutes)" if hours < 1 else ""
+        duration = f"{60 * hours:.1f} minutes" if hours < 1 else f"{hours:,.1f} hours"
         rate = statistics.mean(result.step_tokens) / seconds
-        say(f"Expect about {hours:,.2f} hours{minutes}, at {rate:,.0f} tokens/s.")
+        say(f"Expect about {duration}, at {rate:,.0f} tokens/s.")
 
     def _validate(self) -> float | None:
         groups = self.job.data.validation_rows(self.job.train.eval_steps)
