@@ -316,9 +316,24 @@ def test_each_tiling_that_a_radeon_may_choose_is_right(device, index, monkeypatc
 def test_the_check_of_a_cast_to_fp8_passes_a_right_one_and_fails_one_that_truncates(device, monkeypatch):
     assert fp8.casts_as_pytorch(torch.device(device), by_hardware=False)
     cast = fp8.cast_both_ways
-    monkeypatch.setattr(
-        fp8, "cast_both_ways", lambda x, *to: cast((x.view(torch.int32) >> 20 << 20).view(x.dtype), *to)
-    )
+
+    def truncating(weight, *copies):
+        cast((weight.float().view(torch.int32) >> 20 << 20).view(torch.float32).to(weight.dtype), *copies)
+
+    monkeypatch.setattr(fp8, "cast_both_ways", truncating)
+    assert not fp8.casts_as_pytorch(torch.device(device), by_hardware=False)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_check_of_a_cast_to_fp8_fails_a_kernel_whose_transposed_store_is_wrong(device, monkeypatch):
+    launch = fp8.launch
+
+    def spoiling(kernel, grid, weight, twin, state, transposed, *sizes, **options):
+        launch(kernel, grid, weight, twin, state, transposed, *sizes, **options)
+        if transposed is not None:
+            transposed.view(torch.uint8)[9, 0] += 1
+
+    monkeypatch.setattr(fp8, "launch", spoiling)
     assert not fp8.casts_as_pytorch(torch.device(device), by_hardware=False)
 
 

@@ -140,13 +140,18 @@ def cast_both_ways(weight: Tensor, twin: Fp8Copy, transposed: Tensor) -> None:
 
 def casts_as_pytorch(place: torch.device, by_hardware: bool) -> bool:
     """On every e4m3 value, every tie between two, their neighbours in fp32, and some that saturate."""
-    kind = torch.float8_e4m3fn
-    steps = torch.arange(127, dtype=torch.uint8).view(kind).float()
+    steps = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     edges = torch.cat([steps, (steps[1:] + steps[:-1]) / 2, torch.tensor([1e-6, 460.0, 1e9])])
     values = torch.stack([edges, edges.nextafter(2 * edges), edges.nextafter(edges / 2), 1.01 * edges])
-    values, state = torch.cat([values, -values]), torch.zeros(STATE)
+    # Only 16-bit weights take the kernel's transposed store. The interpreter computes wrongly in bf16.
+    dtypes = torch.float32, torch.float16 if place.type == "cpu" else torch.bfloat16
+    return all(_is_cast_right(torch.cat([values, -values]).to(dtype), place, by_hardware) for dtype in dtypes)
+
+
+def _is_cast_right(values: Tensor, place: torch.device, by_hardware: bool) -> bool:
+    kind, state = torch.float8_e4m3fn, torch.zeros(STATE)
     state[SCALE], state[LIMIT] = 1, torch.finfo(kind).max
-    expected = values.clamp(-state[LIMIT], state[LIMIT]).to(kind).float()
+    expected = values.float().clamp(-state[LIMIT], state[LIMIT]).to(kind).float()
     twin = Fp8Copy(kind, state.to(place), torch.empty_like(values, dtype=kind, device=place), by_hardware=by_hardware)
     cast_both_ways(values.to(place), twin, transposed := torch.empty(values.shape[::-1], dtype=kind, device=place))
     return torch.equal(twin.take().cpu().float(), expected) and torch.equal(transposed.cpu().float().T, expected)
