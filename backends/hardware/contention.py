@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import statistics
+import time
 
 import psutil
 import torch
@@ -33,18 +34,29 @@ def _was_loaded(place: torch.device, name: str) -> bool:
 
 
 def _stalls(device: Device) -> bool:
-    """Kernels that spin for a tenth of a millisecond, queued well ahead so that a slow host is no stall."""
+    """Kernels that spin for a tenth of a millisecond, one after another."""
     cycles = 10_000 if torch.version.hip else 200_000  # AMD's counter may tick at 100 MHz
     gaps: list[float] = []
+    launches: list[float] = []
     while sum(gaps) < _WATCHED_MS:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(100)]
+        launched = [time.perf_counter()]
         for event in events:
             torch.cuda._sleep(cycles)
             event.record()
+            launched.append(time.perf_counter())
         device.synchronize()
+        launches += [1e3 * (later - earlier) for earlier, later in itertools.pairwise(launched)]
         gaps += [earlier.elapsed_time(later) for earlier, later in itertools.pairwise(events)]
-    longest_usual = statistics.median(gaps) + _STALL_MS
-    return sum(gap for gap in gaps if gap > longest_usual) > _STALLED_SHARE * sum(gaps)
+    return _others_took_turns(gaps, launches)
+
+
+def _others_took_turns(gaps_ms: list[float], launches_ms: list[float]) -> bool:
+    """A host that pauses between two launches also leaves a gap, which is no one's turn."""
+    longest_usual = statistics.median(gaps_ms) + _STALL_MS
+    stalled = sum(gap for gap in gaps_ms if gap > longest_usual)
+    paused = sum(launch for launch in launches_ms if launch > _STALL_MS)
+    return stalled - paused > _STALLED_SHARE * sum(gaps_ms)
 
 
 def _our_cores() -> list[int]:

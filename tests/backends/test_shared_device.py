@@ -74,6 +74,30 @@ def test_a_gpu_that_another_program_uses_is_seen_to_be_busy_and_keeps_its_precis
     assert not Choices(device).path.exists()
 
 
+@pytest.mark.parametrize(
+    ("long_gaps", "long_launches", "busy"),
+    [
+        ([], [], False),
+        ([1.0], [], False),
+        ([2.5, 2.5], [], True),
+        ([6.0], [7.0], False),
+        ([6.0, 2.5, 2.5], [7.0], True),
+    ],
+    ids=["idle", "a desktop", "another program", "our host paused", "both"],
+)
+def test_a_gap_between_kernels_is_another_programs_unless_our_host_paused(long_gaps, long_launches, busy):
+    assert contention._others_took_turns([0.1] * 200 + long_gaps, [0.03] * 200 + long_launches) == busy
+
+
+@pytest.mark.gpu
+def test_a_host_that_pauses_does_not_make_a_gpu_look_busy(monkeypatch):
+    spin, calls = torch.cuda._sleep, iter(range(10**6))
+    monkeypatch.setattr(
+        torch.cuda, "_sleep", lambda cycles: (next(calls) % 100 == 5 and time.sleep(0.01), spin(cycles))
+    )
+    assert not contention._stalls(open_device("cuda"))
+
+
 @pytest.mark.parametrize(("others", "threads", "busy"), [(0.1, 99, False), (1.0, 99, True), (0.9, 0, False)])
 def test_a_cpu_is_busy_when_others_take_cores_that_we_need(others, threads, busy):
     assert contention._cpu_was_busy(10 * others, 10, threads) == busy
