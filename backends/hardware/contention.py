@@ -40,7 +40,7 @@ def _stalls(device: Device) -> bool:
     launches: list[float] = []
     while sum(gaps) < _WATCHED_MS:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(100)]
-        launched = [time.perf_counter()]
+        launched = []  # from the first event on: the launch before it may have loaded the kernel
         for event in events:
             torch.cuda._sleep(cycles)
             event.record()
