@@ -41,9 +41,13 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def short_collections():
-    """Releasing a device collects garbage, which takes a third of a second if it walks all that was ever imported."""
+def last_files_garbage():
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def short_collections(last_files_garbage):
+    """Releasing a device collects garbage, which takes a third of a second if it walks all that was ever imported."""
     gc.collect()
     gc.freeze()
 

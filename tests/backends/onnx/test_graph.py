@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from support import GPT2_STYLE, OTHER_STYLE, STYLES, random_weights
 from tenfold.backends import create_backend
 from tenfold.backends.hardware.device import open_device
+from tenfold.backends.interface import Shape
 from tenfold.backends.onnx.engine import Engine
 from tenfold.backends.onnx.migraphx import rejected_nodes
 from tenfold.backends.onnx.store import stored_graph
@@ -23,9 +24,8 @@ slow = pytest.mark.slow
 FORMATS = {"fp32": ("fp32", False), "fp16": ("fp16", False), "int8": ("fp32", True)}
 
 
-def graph_folder(config, weight_format, weights=None):
-    """By default with the gate's weights, so that one export serves several tests."""
-    with stored_graph(config, weights or make_trial(config, 8, 0, False).weights, weight_format) as folder:
+def graph_folder(config, weight_format, weights):
+    with stored_graph(config, weights, weight_format) as folder:
         return folder
 
 
@@ -56,13 +56,15 @@ def test_every_variant(config, weight_format, tmp_path):
     precision, int8 = FORMATS[weight_format]
     if (config, weight_format) != (GPT2_STYLE, "fp32"):  # exporting takes seconds a layer
         config = replace(config, layers=1)
+    shapes = [Shape(2, config.context)]
     for work in ("evaluate", "decode"):
         for static in (False, True):
             backend = create_backend("onnx", open_device("cpu"), precision, int8=int8, static_shapes=static)
-            result = run_gate(backend, config, work)
+            result = run_gate(backend, config, work, shapes=shapes)
             assert result.passed, result.table()
 
-    folder = graph_folder(config, weight_format, make_trial(config, config.context, 0, False).weights)
+    # With the gate's own weights, its export serves again.
+    folder = graph_folder(config, weight_format, make_trial(config, config.context, 0, False, shapes=shapes).weights)
     model = onnx.load(folder / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert model.ir_version <= 11 and [(o.domain, o.version) for o in model.opset_import] == [("", 18)]
