@@ -22,7 +22,7 @@ from tenfold.backends.max.memory import activation_bytes
 from tenfold.backends.max.obstacles import missing_rules_in
 from tenfold.backends.max.selection import KernelSelection
 from tenfold.backends.max.targets import require_mojo_kernels, target_of
-from tenfold.backends.max.traces.fp8 import ALIGNMENT, weight_shapes
+from tenfold.backends.max.traces.fp8 import ALIGNMENT, all_weight_shapes, weight_shapes
 from tenfold.backends.max.users_kernels import UsersKernels
 from tenfold.backends.opaque import opaque_activation_bytes
 from tenfold.backends.optim.plan import plan_updates
@@ -83,7 +83,7 @@ class MaxBackend(Backend):
             base = "bf16" if precision == "auto" else precision
         else:
             base = choose_precision(device, "bf16" if in_fp8 else precision)
-        self.precision = "fp8" if in_fp8 else base
+        self.precision, self.all_fp8 = "fp8" if in_fp8 else base, in_fp8
         self.device = replace(device, outside_torch=device.is_gpu)
         attention = "mojo" if options.attention_kernel else options.attention
         self.selection = KernelSelection(self.target, base, attention, options.matmul, in_fp8)
@@ -135,16 +135,15 @@ class MaxBackend(Backend):
     def build_for(self, config: Any, work: Work) -> ProgramBuild:
         BACKEND.require_switches(config)
         config = replace(config, frozen="")  # the trainer zeroes those gradients, outside the graphs
-        common = self.target, self.selection.matmul
         self.users.check(config)
         if work == "decode" and self._has_cache(config):
-            return DecodingBuild(
-                self.selection.precision, *common, config.without_dropout(), self._mojo_attention(config)
-            )
+            common = self.selection.precision, self.target, self.selection.matmul
+            return DecodingBuild(*common, config.without_dropout(), self._mojo_attention(config))
         if self.selection.in_fp8 and any(size % ALIGNMENT for shape in weight_shapes(config) for size in shape):
             raise UnsupportedError("FP8 matmuls need layers whose sizes are multiples of 16. Use precision=bf16.")
         rows = self.selection.fixed_rows(config)
-        return TrainingBuild(self.precision, *common, config, self._mojo_attention(config), rows, self.takes_users)
+        common = self.precision, self.target, "mojo" if self.selection.fuses_fp8 else self.selection.matmul
+        return TrainingBuild(*common, config, self._mojo_attention(config), rows, self.takes_users)
 
     def _has_cache(self, config: Any) -> bool:
         """The kernels of the KV cache are all ours, so a user's kernels decode on the graphs of training."""
@@ -180,13 +179,15 @@ class MaxBackend(Backend):
         attention = "Mojo" if self._mojo_attention(config) else "unfused"
         matmul = {"graph": "MAX's", "mojo": "Mojo", "vendor": "the vendor's" if work != "decode" else "Mojo"}
         kernels = [f"{attention} attention", f"{matmul[self.selection.matmul]} matmul"]
+        if self.selection.fuses_fp8:
+            kernels[1] = "Mojo matmul"
         if self.users.attention:
             kernels[0] = f"your attention ({self.users.attention.label})"
         if self.users.gemm:
             kernels[1] = f"your matmul ({self.users.gemm.label})"
         if self.selection.in_fp8 and work == "train":
-            is_fused = self.selection.for_gpu and self.selection.matmul == "mojo"
-            kernels.append("FP8 with a fused epilogue" if is_fused else "FP8 with its epilogue as a pass")
+            fused = "FP8 with a fused epilogue, and on cuBLASLt where there is none"
+            kernels.append(fused if self.selection.fuses_fp8 else "FP8 with its epilogue as a pass")
         return f"MAX graphs on {place}, {', '.join(kernels)}"
 
     def activation_bytes(self, config: Any, checkpointing: bool) -> int:
@@ -199,8 +200,8 @@ class MaxBackend(Backend):
         return plan_updates(config, optimizer).device_bytes + self._fp8_weight_bytes(config)
 
     def _fp8_weight_bytes(self, config: Any) -> int:
-        """Each of the blocks' matrices has an FP8 copy in both layouts."""
-        return 2 * config.layers * sum(map(math.prod, weight_shapes(config))) if self.selection.in_fp8 else 0
+        """The head and each of the blocks' matrices have an FP8 copy in both layouts."""
+        return 2 * sum(map(math.prod, all_weight_shapes(config))) if self.selection.in_fp8 else 0
 
     def trainer(self, config: Any, state: TrainState, spec: TrainerSpec) -> Trainer:
         runtime = self._runtime(config, "train")

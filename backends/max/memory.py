@@ -18,8 +18,8 @@ def activation_bytes(
     block += size * (3 * config.width + config.qkv_width + config.up_width + config.hidden_width)
     # and the softmax of an unfused attention.
     block += size * scores
-    if in_fp8:  # the outputs of the norms and of the activation are saved in one byte
-        block -= (size - 1) * (2 * config.width + config.hidden_width)
+    if in_fp8:  # the outputs of the norms and of the activation are saved in one byte, and attention's in one more
+        block += config.attention_width - (size - 1) * (2 * config.width + config.hidden_width)
     if not mojo_kernels:  # MAX's own norm saves its output in fp32
         block += (_FP32 - size) * config.width
     if config.embedding_skip:  # the stream is saved before the mix and after it
@@ -45,4 +45,5 @@ def activation_bytes(
         saved += size * config.qkv_width * (1 if checkpointing else config.layers)
     if size < _FP32:  # the 16-bit copies of the weights are not activations, but nothing else counts them
         saved += size * config.matmul_parameters // (_TYPICAL_ROWS * config.context)
-    return saved + max(size * config.vocab_size, block_backward)  # the fused loss overwrites the logits
+    # The fused loss overwrites the logits with their gradient, whose FP8 copy has two layouts.
+    return saved + max((size + (2 if in_fp8 else 0)) * config.vocab_size, block_backward)

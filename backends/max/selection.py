@@ -37,6 +37,11 @@ class KernelSelection:
         return "vendor" if runs_mojo_kernels(self.target) else "graph"
 
     @property
+    def fuses_fp8(self) -> bool:
+        """Return whether the FP8 matmuls that have an epilogue run on our GEMM, which is for Hopper."""
+        return self.in_fp8 and self.target == "sm_90a" and self.asked_matmul in ("auto", "mojo")
+
+    @property
     def mojo_kernels(self) -> bool:
         """Return whether the norms, the activations, the loss and the update run on our kernels."""
         return self.matmul != "graph"

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tenfold.model.operations import Layer, Operations, Stream
+from tenfold.model.operations import CappedHead, Layer, Operations, Stream
 from tenfold.model.transformer import Transformer
 
 _FORMAT = torch.float8_e4m3fn
@@ -67,7 +68,11 @@ class _RoundedOperations(Operations):
         if self.head is None or not torch.is_grad_enabled():
             return super().logits(stream, norm, head)
         normed = stream if norm is None else self.norm(stream, norm)
-        return _rounded_linear(normed, *self.head, True, _rounded_logit_gradient)
+        weight, bias = self.head
+        rounded = partial(
+            _rounded_linear, weight=weight, bias=bias, round_gradient=_rounded_logit_gradient, all_matmuls=True
+        )
+        return (CappedHead(rounded, head.cap) if isinstance(head, CappedHead) else rounded)(normed)
 
 
 def with_emulated_fp8(model: Transformer, all_fp8: bool = False) -> Transformer:

@@ -3,10 +3,10 @@
 experiment: fp8-safety
 cells:
   gpu:
-    # 56M parameters, and 295M tokens: 5.3 for each. Give it a corpus of at least 74M tokens, which is four passes.
+    # 31M parameters, and 159M tokens: 5.05 for each. Prepare at least 40M tokens, with data.vocab_size=12288.
     all: >-
-      stage=pretrain backend=triton recipe=fast model.layers=8 model.width=512 model.heads=4
-      train.tokens_per_step=32768 train.steps=9000 train.eval_every=1000 train.eval_steps=32 train.save=false
+      stage=pretrain backend=triton recipe=fast model.layers=6 model.width=512 model.vocab_size=12288
+      train.tokens_per_step=32768 train.steps=4850 train.eval_every=1000 train.eval_steps=32 train.save=false
     each:
       - precision=bf16 seed=0,1
       - precision=fp8

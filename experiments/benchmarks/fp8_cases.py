@@ -41,6 +41,11 @@ class Fp8Matmul(FusedCase):
     def is_forward(self) -> bool:
         return self.epilogue in ("activation", "residual add")
 
+    @property
+    def is_plain(self) -> bool:
+        """Return whether cuBLASLt can do all of it."""
+        return self.epilogue in ("no epilogue", "gradient add")
+
     def inputs(self, dtype: torch.dtype) -> list[Tensor]:
         sides = zip((self.m, self.n), OPERAND_SCALES, strict=True)
         operands = [(torch.randn(rows, self.depth) * self.depth**-0.25 / scale).to(FP8) for rows, scale in sides]

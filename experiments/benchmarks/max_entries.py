@@ -56,10 +56,12 @@ def builtin_entries(cases: Sequence[Case], selection: KernelSelection) -> list[E
                 "Mojo": mojo_runs and (not on_gpu or (is_16_bit and case.head_dim <= WIDEST_GPU_HEAD)),
             }
         elif isinstance(case, Fp8Matmul):
+            by_blas_alone = case.is_plain and selection.target.startswith("sm_")
             offered = {
                 "Mojo, then a pass": not on_gpu,
-                "Mojo, fused": selection.target == "sm_90a",
-                VENDORS_FP8_GEMM: on_gpu,
+                "Mojo, fused": selection.target == "sm_90a" and not by_blas_alone,
+                VENDORS_FP8_GEMM: on_gpu and not by_blas_alone,
+                VENDORS_GEMM: by_blas_alone,
             }
         elif isinstance(case, Fp8Cast):
             offered = {"Mojo, one pass": True}

@@ -13,7 +13,7 @@ from tenfold.backends.max.compiler.rules import DTYPES
 from tenfold.backends.max.traces.schemas import ABSENT, KERNEL_OPERATIONS, ours
 
 _WITH_MATMULS = (
-    *(ours.linear, ours.linear_backward, ours.add_weight_gradient, ours.fp8_matmul, ours.head_loss),
+    *(ours.linear, ours.linear_backward, ours.fp8_matmul, ours.head_loss, ours.fp8_head_loss),
     *(ours.norm_linear, ours.add_linear, ours.muon),
 )
 # These take the entry points of a user's own kernels as their last input.

@@ -4,17 +4,32 @@ A warpgroup keeps 64 queries, or 64 keys, fixed in shared memory. The other side
 thread refills. Several warpgroups share a multiprocessor, so one's softmax overlaps another's matmuls. The backward
 pass is two kernels. That costs two more matmuls than a single kernel, but needs no atomic adds and no fp32 buffer for
 them. The head size must be a multiple of eight, and at most 128.
+
+With `casts`, the kernels can write their results in FP8 for the matmuls that follow. The gradients then have no bf16 copy.
 """
 
 from std.math import ceildiv, exp2, log2, recip, sqrt
 
+from .fp8_epilogue import Cast
 from .fragments import Rows, column_of, reduce_rows, row_of, spread
 from .gpu import THREADS, Bytes, Floats, Kernel, Launcher, Floats8, TensorMap, Thread, divide, item
-from .hopper import MBARRIER_BYTES, Panels, Ring, await_matmuls, await_stores, begin_matmuls, end_matmuls, coordinates
+from .hopper import (
+    MBARRIER_BYTES,
+    PANEL,
+    Panels,
+    Ring,
+    Staged,
+    await_matmuls,
+    await_stores,
+    begin_matmuls,
+    end_matmuls,
+    coordinates,
+)
 from .problems import HIDDEN, LOG2_E, PADDED, Attention, Heads, hide_future
 
 comptime BF16 = DType.bfloat16
 comptime SIDE = 64  # a warpgroup's tile of scores is SIDE x SIDE
+comptime WARP_ROWS = 16
 # For each pair of queries: minus their log-sum-exp in base 2, and then their dot(output, d_output).
 comptime STATISTICS_BYTES = 2 * 4 * SIDE
 
@@ -103,6 +118,20 @@ def dropout_factors[T: Thread](thread: T, problem: Attention, row: Int, head: In
     return factors
 
 
+@always_inline
+def cast_staged[
+    T: Thread, width: Int
+](thread: T, cast: Cast, problem: Attention, tile: Tile[width], row: Int, top: Int, head: Int):
+    """Write the warp's rows of one head in FP8. `head` counts along the packed queries, keys and values."""
+    thread.warp_barrier()
+    if top < problem.time:
+        var factors, token, first = cast.start(), row * problem.time + top, head * problem.dim
+        for panel in range(width // PANEL):
+            var staged = Staged(tile.warp_rows(thread, panel))
+            cast.finish[WARP_ROWS](thread, staged, token, first + panel * PANEL, first + problem.dim, factors)
+        cast.record_amax(thread, factors)
+
+
 @fieldwise_init
 struct BlockMemory[width: Int, tiling: Tiling, tensors: Int](ImplicitlyCopyable):
     """A block's shared memory: each warpgroup's fixed tiles, a ring with two tiles in each stage, and the mbarriers."""
@@ -185,7 +214,7 @@ struct QueryBlock[tiling: Tiling](ImplicitlyCopyable):
 
 
 @fieldwise_init
-struct WarpgroupForward[width: Int, drops: Bool, has_mask: Bool, tiling: Tiling](Kernel):
+struct WarpgroupForward[width: Int, drops: Bool, has_mask: Bool, casts: Bool, tiling: Tiling](Kernel):
     comptime SharedMemory = BlockMemory[Self.width, Self.tiling, 1]
     comptime shared_bytes = Self.SharedMemory.bytes
     comptime threads = THREADS * Self.tiling.groups
@@ -196,6 +225,7 @@ struct WarpgroupForward[width: Int, drops: Bool, has_mask: Bool, tiling: Tiling]
     var value: TensorMap
     var output: TensorMap
     var problem: Attention
+    var cast: Cast
 
     @always_inline
     def run[T: Thread](self, thread: T, shared: Bytes):
@@ -265,11 +295,14 @@ struct WarpgroupForward[width: Int, drops: Bool, has_mask: Bool, tiling: Tiling]
                     self.problem.log_sum_exp,
                     (block.row * self.problem.heads + block.head) * self.problem.time + position,
                 )[] = log_sum_exp[i]
+        comptime if Self.casts:
+            if self.cast.state:
+                cast_staged(thread, self.cast, self.problem, queries, block.row, block.top, block.head)
         await_stores(thread)
 
 
 @fieldwise_init
-struct WarpgroupQueryGradient[width: Int, drops: Bool, has_mask: Bool, tiling: Tiling](Kernel):
+struct WarpgroupQueryGradient[width: Int, drops: Bool, has_mask: Bool, casts: Bool, tiling: Tiling](Kernel):
     """Computes the queries' gradient, and stores each query's statistics for `WarpgroupKeyGradients`."""
 
     comptime SharedMemory = BlockMemory[Self.width, Self.tiling, 3]
@@ -285,6 +318,7 @@ struct WarpgroupQueryGradient[width: Int, drops: Bool, has_mask: Bool, tiling: T
     var d_query: TensorMap
     var problem: Attention
     var statistics: Int  # (rows, heads, tiles of 64 queries)
+    var cast: Cast
 
     @always_inline
     def run[T: Thread](self, thread: T, shared: Bytes):
@@ -363,12 +397,16 @@ struct WarpgroupQueryGradient[width: Int, drops: Bool, has_mask: Bool, tiling: T
                 else:
                     memory.ring().release(thread, step)
                     step += 1
+        comptime if Self.casts:
+            if self.cast.state:
+                outputs.stage(thread, results * scale)
+                return cast_staged(thread, self.cast, self.problem, outputs, block.row, block.top, block.head)
         outputs.store(thread, results * scale, self.d_query, coordinates(0, block.head, block.top, block.row))
         await_stores(thread)
 
 
 @fieldwise_init
-struct WarpgroupKeyGradients[width: Int, drops: Bool, has_mask: Bool, tiling: Tiling](Kernel):
+struct WarpgroupKeyGradients[width: Int, drops: Bool, has_mask: Bool, casts: Bool, tiling: Tiling](Kernel):
     """Computes the gradients of the keys and values, on scores that are transposed to (keys, queries).
 
     A block loops over all the query heads that share its keys.
@@ -387,6 +425,7 @@ struct WarpgroupKeyGradients[width: Int, drops: Bool, has_mask: Bool, tiling: Ti
     var d_value: TensorMap
     var problem: Attention
     var statistics: Int
+    var cast: Cast
 
     @always_inline
     def run[T: Thread](self, thread: T, shared: Bytes):
@@ -459,6 +498,14 @@ struct WarpgroupKeyGradients[width: Int, drops: Bool, has_mask: Bool, tiling: Ti
             memory.ring().release(thread, step)
             step += 1
             tile = tile + 1 if tile + 1 < tiles else 0
+        comptime if Self.casts:
+            if self.cast.state:
+                keys.stage(thread, d_keys * scale)
+                values.stage(thread, d_values)
+                for tensor in range(2):
+                    var head = self.problem.heads + tensor * self.problem.key_heads + key_head
+                    cast_staged(thread, self.cast, self.problem, memory.fixed(tensor, 0), row, top, head)
+                return
         keys.store(thread, d_keys * scale, self.d_key, coordinates(0, key_head, top, row))
         values.store(thread, d_values, self.d_value, coordinates(0, key_head, top, row))
         await_stores(thread)
@@ -476,8 +523,8 @@ struct WarpgroupKeyGradients[width: Int, drops: Bool, has_mask: Bool, tiling: Ti
 
 @no_inline
 def attend_on_hopper[
-    L: Launcher, //, width: Int, drops: Bool, has_mask: Bool, backward: Bool
-](mut gpu: L, problem: Attention) raises:
+    L: Launcher, //, width: Int, drops: Bool, has_mask: Bool, backward: Bool, casts: Bool
+](mut gpu: L, problem: Attention, cast: Cast) raises:
     """Launch the kernels. The tilings were the fastest on an H100, at 1,024 tokens and at 4,096, without a mask."""
 
     def map(tensor: Heads, heads: Int, box: Int = SIDE) raises {imm} -> TensorMap:
@@ -502,17 +549,17 @@ def attend_on_hopper[
         )
         var d_key, d_value = map(problem.d_key, key_heads, 16), map(problem.d_value, key_heads, 16)
         var statistics = gpu.reserve(blocks(heads, 1) * STATISTICS_BYTES)
-        var first = WarpgroupQueryGradient[width, drops, has_mask, by_query](
-            query, key, value, output, d_output, d_query, problem, statistics
+        var first = WarpgroupQueryGradient[width, drops, has_mask, casts, by_query](
+            query, key, value, output, d_output, d_query, problem, statistics, cast
         )
         gpu.launch(blocks(heads, by_query.groups), first)
-        var second = WarpgroupKeyGradients[width, drops, has_mask, by_key](
-            query, key, value, d_output, d_key, d_value, problem, statistics
+        var second = WarpgroupKeyGradients[width, drops, has_mask, casts, by_key](
+            query, key, value, d_output, d_key, d_value, problem, statistics, cast
         )
         gpu.launch(blocks(key_heads, 1), second)
     else:
         comptime tiling = Tiling(2, 2, 4) if width == 64 else Tiling(2, 1, 4) if drops else Tiling(2, 2, 2)
-        var kernel = WarpgroupForward[width, drops, has_mask, tiling](
-            query, key, value, map(problem.output, heads, 16), problem
+        var kernel = WarpgroupForward[width, drops, has_mask, casts, tiling](
+            query, key, value, map(problem.output, heads, 16), problem, cast
         )
         gpu.launch(blocks(heads, tiling.groups), kernel)

@@ -1,68 +1,88 @@
-"""Chooses how an FP8 matmul and its epilogue run on the device."""
+"""Chooses how an FP8 matmul, a cast, and an attention that writes FP8 run on the device."""
 
 from std.math import ceildiv
 from std.sys import size_of
 
-from .fp8_epilogue import F32, FP8, TILE_ROWS, Epilogue, EpiloguePass
+from .attention import attend
+from .attention_hopper import WARP_ROWS
+from .device import ON_NVIDIA
+from .fp8_epilogue import F32, FP8, TILE_ROWS, Cast, Epilogue, EpiloguePass, Steps
 from .fp8_hopper import multiply_fp8_on_hopper
 from .gpu import Launcher
 from .matmul_cpu import multiply_on_cpu
-from .problems import Form, Matmul
+from .problems import Attention, Form, Matmul
 from .reductions import AddPartials, add_partials
-from .vendor import multiply_by_binding
+from .vendor import multiply_by_binding, multiply_by_cublaslt
 
 
-def form_with(result: DType) -> Form:
+def form_with(left: DType, result: DType) -> Form:
     var form = Form(FP8, False, True)
-    form.result = result
+    form.left, form.result = left, result
     return form
 
 
 def with_partials[
-    L: Launcher, result_type: DType, activation: StaticString, backward: Bool
-](mut gpu: L, var epilogue: Epilogue[result_type, activation, backward], d_bias: Int) raises -> type_of(epilogue):
+    L: Launcher, steps: Steps
+](mut gpu: L, var epilogue: Epilogue[steps], d_bias: Int, tile_rows: Int = TILE_ROWS) raises -> Epilogue[steps]:
     if d_bias:
-        epilogue.partials = gpu.reserve(4 * ceildiv(epilogue.m, TILE_ROWS) * epilogue.n)
+        epilogue.partials = gpu.reserve(4 * ceildiv(epilogue.m, tile_rows) * epilogue.n)
     return epilogue
 
 
-def add_bias_gradient[L: Launcher, //, width: Int](gpu: L, epilogue: Epilogue, d_bias: Int) raises:
+def add_bias_gradient[
+    L: Launcher, //, width: Int
+](gpu: L, epilogue: Epilogue, d_bias: Int, tile_rows: Int = TILE_ROWS) raises:
     """`width` is 0 where there is no bias, so that no kernel is compiled."""
     comptime if width:
-        add_partials(gpu, AddPartials[width](epilogue.partials, ceildiv(epilogue.m, TILE_ROWS), 1, d_bias, 0, 0, 0))
+        add_partials(gpu, AddPartials[width](epilogue.partials, ceildiv(epilogue.m, tile_rows), 1, d_bias, 0, 0, 0))
 
 
-def run_pass[
-    L: Launcher, result_type: DType, activation: StaticString, backward: Bool, //, source_type: DType
-](gpu: L, source: Int, epilogue: Epilogue[result_type, activation, backward]) raises:
-    var kernel = EpiloguePass[source_type, result_type, activation, backward](epilogue, source)
+def run_pass[L: Launcher, steps: Steps, //, source_type: DType](gpu: L, source: Int, epilogue: Epilogue[steps]) raises:
+    var kernel = EpiloguePass[source_type, steps](epilogue, source)
     gpu.launch(kernel.blocks(), kernel)
 
 
 def cast_to_fp8[
-    L: Launcher, //, dtype: DType, bias_width: Int
-](mut gpu: L, x: Int, epilogue: Epilogue[DType.bfloat16], d_bias: Int) raises:
+    L: Launcher, steps: Steps, //, dtype: DType, bias_width: Int
+](mut gpu: L, x: Int, epilogue: Epilogue[steps], d_bias: Int) raises:
     """Cast `x`, after any dropout, and add its column sums to `d_bias`."""
     var whole = with_partials(gpu, epilogue, d_bias)
     run_pass[dtype](gpu, x, whole)
     add_bias_gradient[bias_width](gpu, whole, d_bias)
 
 
+def attend_and_cast[
+    L: Launcher, //, dim: Int, drops: Bool, has_mask: Bool, backward: Bool, bias_width: Int
+](mut gpu: L, problem: Attention, cast: Cast, d_bias: Int) raises:
+    """Run the attention, and cast its output, or else its packed gradient, whose column sums go to `d_bias`."""
+    var whole = with_partials(gpu, cast, d_bias, WARP_ROWS)
+    var has_cast = attend[DType.bfloat16, dim, drops, has_mask, backward, casts=True](gpu, problem, whole)
+    if not has_cast:
+        run_pass[DType.bfloat16](gpu, problem.d_query.address if backward else problem.output.address, whole)
+    add_bias_gradient[bias_width](gpu, whole, d_bias, WARP_ROWS if has_cast else TILE_ROWS)
+
+
 def multiply_fp8[
-    L: Launcher, result_type: DType, activation: StaticString, backward: Bool, //, bias_width: Int
-](mut gpu: L, left: Int, right: Int, depth: Int, epilogue: Epilogue[result_type, activation, backward], d_bias: Int) raises:
+    L: Launcher, steps: Steps, //, bias_width: Int = 0, left_format: DType = FP8
+](mut gpu: L, left: Int, right: Int, depth: Int, epilogue: Epilogue[steps], d_bias: Int = 0) raises:
     """Multiply `left` (m, depth) by the transpose of `right` (n, depth), and add the column sums to `d_bias`."""
+    comptime on_nvidia = not L.on_cpu and ON_NVIDIA
     var whole = with_partials(gpu, epilogue, d_bias)
-    comptime if L.hopper and not L.vendor:
-        multiply_fp8_on_hopper[precise=backward](gpu, left, right, depth, whole)
+    var problem = Matmul(whole.result, left, right, whole.m, whole.n, depth, added=whole.other)
+    comptime if steps.is_plain() and on_nvidia:  # cuBLASLt does that much itself
+        comptime form = form_with(left_format, steps.result)
+        multiply_by_cublaslt(gpu.device_context(), form, problem, whole.left_state, whole.right_state, not steps.backward)
+    elif L.hopper and not L.vendor:
+        multiply_fp8_on_hopper(gpu, left, right, depth, whole)
     else:
         # The sums are not yet scaled, which bf16's range allows. Only a weight's gradient needs more digits.
-        comptime form = form_with(F32 if backward and result_type == F32 else DType.bfloat16)
-        var sums = gpu.reserve(size_of[form.result]() * whole.m * whole.n)
-        var problem = Matmul(sums, left, right, whole.m, whole.n, depth)
+        comptime form = form_with(left_format, F32 if steps.backward and steps.result == F32 else DType.bfloat16)
+        problem.result, problem.added = gpu.reserve(size_of[form.result]() * whole.m * whole.n), 0
         comptime if L.on_cpu:
             multiply_on_cpu[form](problem)
+        elif on_nvidia:
+            multiply_by_cublaslt(gpu.device_context(), form, problem, 0, 0, not steps.backward)
         else:
             multiply_by_binding[form](gpu.device_context(), problem, 0)
-        run_pass[form.result](gpu, sums, whole)
+        run_pass[form.result](gpu, problem.result, whole)
     add_bias_gradient[bias_width](gpu, whole, d_bias)

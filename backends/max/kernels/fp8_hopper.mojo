@@ -1,65 +1,76 @@
 """An FP8 matmul on Hopper's warpgroup instructions, with the whole epilogue fused, so its sums never reach memory.
 
-Both operands have the summed dimension innermost. To TMA and to the descriptors, two FP8 values look like one 16-bit
-value, so the tiles are loaded exactly as in matmul_hopper.mojo.
+The epilogue takes about as long as the sums, so two warpgroups take turns: one has the tensor cores for a tile of
+128 x 128, while the other finishes its last tile. Both operands have the summed dimension innermost. To TMA and to the
+descriptors, two FP8 values look like one 16-bit value, so the tiles are loaded exactly as in matmul_hopper.mojo.
 
-The tensor cores keep only about 14 bits of an FP8 sum. That is enough for a forward pass. A `precise` kernel, for the
-gradients, adds each 128 terms to a second sum in fp32, and has tiles half as wide to make room for it.
+The tensor cores keep only about 14 bits of an FP8 sum. That is enough for a sum over a layer's width, and not for one
+over all the tokens, so a weight's gradient is left to the vendor's matmul.
 """
 
 from std.math import ceildiv
 
-from .fp8_epilogue import F32, FP8, TILE_BYTES, TILE_COLUMNS, TILE_ROWS, TILE_STRIDE, Epilogue
+from .fp8_epilogue import FP8, TILE_COLUMNS, TILE_ROWS, Epilogue, Steps
 from .fragments import column_of, row_of
 from .gpu import THREADS, Bytes, Floats, Kernel, Launcher, TensorMap, Thread, divide
-from .hopper import PANEL, await_matmuls, begin_matmuls, end_matmuls
+from .hopper import MBARRIER_BYTES, PANEL, Staged, await_matmuls, begin_matmuls, end_matmuls
 from .matmul_hopper import DEPTH, DOWN, WarpgroupMatmul
 from .problems import Form, Matmul
 
+comptime ACROSS = 2 * TILE_COLUMNS
+comptime Sums = Floats[ACROSS // 2]  # a thread's share of 64 rows
+comptime Rounded = SIMD[DType.bfloat16, TILE_COLUMNS // 2]
+
 
 @fieldwise_init
-struct WarpgroupFp8Matmul[result_type: DType, activation: StaticString, backward: Bool, precise: Bool](Kernel):
-    comptime ACROSS = 128 if Self.precise else 256
-    comptime Pairs = WarpgroupMatmul[Form(DType.bfloat16, False, True), Self.ACROSS]
+struct WarpgroupFp8Matmul[steps: Steps](Kernel):
+    comptime Pairs = WarpgroupMatmul[Form(DType.bfloat16, False, True), ACROSS]
     comptime Stages = Self.Pairs.Stages
-    comptime Sums = Floats[Self.ACROSS // 2]
-    comptime staging_bytes = 8 * TILE_BYTES
-    comptime shared_bytes = Self.Stages.bytes + Self.staging_bytes + Self.Stages.mbarrier_bytes
-    comptime threads = Self.Pairs.threads
+    comptime tile_bytes = 2 * TILE_ROWS * TILE_COLUMNS  # each warp stages one tile
+    comptime mbarriers_at = Self.Stages.bytes + 8 * Self.tile_bytes
+    comptime shared_bytes = Self.mbarriers_at + 2 * MBARRIER_BYTES + Self.Stages.mbarrier_bytes
+    comptime threads = 3 * THREADS  # the third warpgroup loads, and gives most of its registers to the other two
     comptime cluster = Self.Pairs.cluster
 
     var pairs: Self.Pairs  # the same matmul on pairs of values, which orders the tiles and loads them
-    var epilogue: Epilogue[Self.result_type, Self.activation, Self.backward]
+    var epilogue: Epilogue[Self.steps]
 
     @always_inline
     def run[T: Thread](self, thread: T, shared: Bytes):
-        var ring = Self.Stages(shared, shared.unsafe_offset(Self.Stages.bytes + Self.staging_bytes))
+        var turns = shared.unsafe_offset(Self.mbarriers_at)  # an mbarrier for each warpgroup
+        var ring = Self.Stages(shared, turns.unsafe_offset(2 * MBARRIER_BYTES))
         var first, rank = divide(thread.block(), Self.cluster)
-        var tiles, group, step = self.pairs.down * self.pairs.across, thread.warpgroup(), UInt32(0)
+        var tiles, clusters, group = self.pairs.down * self.pairs.across, self.pairs.clusters, thread.warpgroup()
         if thread.index() == 0:
-            ring.start(thread, 8 * Self.cluster)
+            comptime for i in range(2):
+                thread.start_mbarrier(turns.unsafe_offset(i * MBARRIER_BYTES), 4)
+            ring.start(thread, 4 * Self.cluster)
         thread.cluster_barrier()
         if group < 2:
+            thread.order["setmaxnreg.inc.sync.aligned.u32 232;"]()
             var factors, warp = self.epilogue.start(), thread.index() // 32
-            var tile = shared.unsafe_offset(Self.Stages.bytes + warp * TILE_BYTES).unsafe_bitcast[Float32]()
-            for number in range(first, tiles, self.pairs.clusters):
+            var staged = Staged(shared.unsafe_offset(Self.Stages.bytes + warp * Self.tile_bytes))
+            var count = UInt32(divide(self.pairs.problem.depth + DEPTH - 1, DEPTH)[0])  # of the steps in a tile
+            var step, parity = UInt32(group) * count, UInt32(1 - group)
+            for number in range(first + group * clusters, tiles, 2 * clusters):
                 var _, top, left = self.pairs.tile(number, rank)
-                top += warp * TILE_ROWS
-                self.epilogue.prefetch(thread, top, left, Self.ACROSS)
-                var sums = Self.multiply(thread, ring, step, Int32(self.pairs.problem.depth), group)
-                comptime for panel in range(Self.ACROSS // TILE_COLUMNS):
-                    thread.warp_barrier()
-                    comptime for i in range(0, TILE_COLUMNS // 2, 2):
-                        var index = row_of(thread, i % 4) * TILE_STRIDE + column_of(thread, 0) + i // 4 * 8
-                        tile.unsafe_store[alignment=8](index, sums.slice[2, offset=panel * TILE_COLUMNS // 2 + i]())
-                    thread.warp_barrier()
-                    var column = left + panel * TILE_COLUMNS
-                    self.epilogue.finish_rows[F32, staged=True](thread, tile, 0, top, column, factors)
-                    thread.warp_barrier()
-                    self.epilogue.finish_columns(thread, tile, top, column, factors)
+                top += warp % 4 * TILE_ROWS
+                self.epilogue.prefetch(thread, top, left, ACROSS)
+                thread.await_phase(turns.unsafe_offset(group * MBARRIER_BYTES), parity)
+                var even, odd = Self.multiply(thread, ring, step, count, turns.unsafe_offset((1 - group) * MBARRIER_BYTES))
+                var panel = (Self.rounded[0](even), Self.rounded[0](odd))
+                var next_panel = (Self.rounded[1](even), Self.rounded[1](odd))
+                var column = left
+                while column < left + ACROSS:  # not unrolled, so that the epilogue's code is there only once
+                    Self.stage(thread, staged, panel[0], panel[1])
+                    self.epilogue.finish(thread, staged, top, column, self.epilogue.n, factors)
+                    panel, column = next_panel, column + TILE_COLUMNS
+                step, parity = step + 2 * count, parity ^ 1
             self.epilogue.record_amax(thread, factors)
-        elif thread.index() == 2 * THREADS:
-            for number in range(first, tiles, self.pairs.clusters):
+        else:
+            thread.order["setmaxnreg.dec.sync.aligned.u32 40;"]()
+            var step = UInt32(0)
+            for number in range(first, tiles if thread.index() == 2 * THREADS else 0, clusters):
                 var _, top, left = self.pairs.tile(number, rank)
                 for k in range(0, self.pairs.problem.depth, DEPTH):
                     self.pairs.load(thread, ring, step, 0, top, left, k, rank)
@@ -68,48 +79,62 @@ struct WarpgroupFp8Matmul[result_type: DType, activation: StaticString, backward
 
     @staticmethod
     @always_inline
-    def multiply[T: Thread](thread: T, ring: Self.Stages, mut step: UInt32, depth: Int32, group: Int) -> Self.Sums:
+    def multiply[
+        T: Thread
+    ](thread: T, ring: Self.Stages, first: UInt32, count: UInt32, next_turn: Bytes) -> Tuple[Sums, Sums]:
+        """Return the sums of the even groups of eight rows, and of the odd ones. So a warp has 32 adjacent rows."""
         comptime Box = Self.Pairs.Box
-        var totals, sums, done = Self.Sums(0), thread.fence_registers(Self.Sums(0)), Int32(0)
-        while done < depth:
+        comptime EIGHT_ROWS = 8 * 2 * PANEL
+        var even, odd, step = thread.fence_registers(Sums(0)), thread.fence_registers(Sums(0)), first
+        while step != first + count:
             ring.await_full(thread, step)
-            var a, b = Box(ring.stage(step, group * Box.bytes)), Box(ring.stage(step, 2 * Box.bytes))
+            var a, next_a = Box(ring.stage(step)), Box(ring.stage(step, EIGHT_ROWS))
+            var b = Box(ring.stage(step, 2 * Box.bytes))
             begin_matmuls(thread)
             comptime for k in range(0, DEPTH, 16):
-                var left, right = a.descriptor[False](thread, k), b.descriptor[False](thread, k)
-                sums = thread.wgmma[FP8, False, False, k > 0 or not Self.precise](left, right, sums)
+                var right = b.descriptor[False](thread, k)
+                even = thread.wgmma[FP8, False, False, True](a.descriptor[False, 2](thread, k), right, even)
+                odd = thread.wgmma[FP8, False, False, True](next_a.descriptor[False, 2](thread, k), right, odd)
             end_matmuls(thread)
-            comptime if Self.precise:  # the other warpgroup has the tensor cores meanwhile
-                await_matmuls(thread)
-                ring.release[Self.cluster](thread, step)
-                sums = thread.fence_registers(sums)
-                totals = thread.fence_registers(totals + sums)
-            else:
-                await_matmuls[but_the_last=True](thread)
-                if done > 0:
-                    ring.release[Self.cluster](thread, step - 1)
+            await_matmuls[but_the_last=True](thread)
+            if step != first:
+                ring.release[Self.cluster](thread, step - 1)
             step += 1
-            done += Int32(DEPTH)
-        comptime if Self.precise:
-            return totals
-        else:
-            await_matmuls(thread)
-            ring.release[Self.cluster](thread, step - 1)
-            return thread.fence_registers(sums)
+        thread.warp_barrier()
+        if thread.index() % 32 == 0:
+            thread.arrive(next_turn)
+        await_matmuls(thread)
+        ring.release[Self.cluster](thread, step - 1)
+        return thread.fence_registers(even), thread.fence_registers(odd)
+
+    @staticmethod
+    @always_inline
+    def rounded[panel: Int](sums: Sums) -> Rounded:
+        return sums.slice[TILE_COLUMNS // 2, offset=panel * TILE_COLUMNS // 2]().cast[DType.bfloat16]()
+
+    @staticmethod
+    @always_inline
+    def stage[T: Thread](thread: T, staged: Staged, even: Rounded, odd: Rounded):
+        thread.warp_barrier()
+        comptime for i in range(0, TILE_COLUMNS // 2, 2):
+            var down, across = row_of(thread, 0) + i // 2 % 2 * 16, column_of(thread, 0) + i // 4 * 8
+            staged.at(down, across).unsafe_store[alignment=4](even.slice[2, offset=i]())
+            staged.at(down + 8, across).unsafe_store[alignment=4](odd.slice[2, offset=i]())
+        thread.warp_barrier()
 
 
 @no_inline
 def multiply_fp8_on_hopper[
-    L: Launcher, result_type: DType, activation: StaticString, backward: Bool, //, precise: Bool
-](gpu: L, left: Int, right: Int, depth: Int, epilogue: Epilogue[result_type, activation, backward]) raises:
-    comptime K = WarpgroupFp8Matmul[result_type, activation, backward, precise]
+    L: Launcher, steps: Steps, //
+](gpu: L, left: Int, right: Int, depth: Int, epilogue: Epilogue[steps]) raises:
+    comptime K = WarpgroupFp8Matmul[steps]
     var m, n, pairs = epilogue.m, epilogue.n, Int64(depth // 2)
 
     def map(address: Int, rows: Int) raises {imm} -> TensorMap:
         var sizes = SIMD[DType.int64, 4](pairs, 1, Int64(rows), 1)
         return gpu.tensor_map(address, sizes, SIMD[DType.int64, 4](1, pairs, pairs, pairs * Int64(rows)), PANEL)
 
-    var down, across = ceildiv(m, K.cluster * DOWN), ceildiv(n, K.ACROSS)
+    var down, across = ceildiv(m, K.cluster * DOWN), ceildiv(n, ACROSS)
     var clusters, problem = min(down * across, gpu.processors() // K.cluster), Matmul(0, left, right, m, n, depth // 2)
     var loads = K.Pairs(map(left, m), map(right, n), TensorMap(0, 0), problem, down, across, clusters)
     gpu.launch(clusters * K.cluster, K(loads, epilogue))

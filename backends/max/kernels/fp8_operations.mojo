@@ -1,30 +1,22 @@
-"""The FP8 matmul and cast as MAX custom operations. traces/schemas.py declares their arguments.
+"""The FP8 matmul, cast and head as MAX custom operations. traces/schemas.py declares their arguments.
 
 `states` holds the state of each FP8 copy in a block. A parameter that ends in `_copy` is the index of one.
 """
 
 import extensibility
-from extensibility import InputTensor, ManagedTensorSlice, OutputTensor
+from extensibility import InputTensor, OutputTensor
 from extensibility import _MutableInputTensor as MutableInputTensor
 from max.gpu.host import DeviceContext
 
 from .fp8 import cast_to_fp8, multiply_fp8
-from .fp8_epilogue import F32, STATE_WORDS, Epilogue
+from .fp8_epilogue import F32, Epilogue, Steps
+from .fp8_head import add_fp8_head_loss
+from .loss import Head
 from .machine import Machine
-from .problems import NO_DROPOUT, Dropout
-from .tensors import ABSENT, address, last_size, rows_of
+from .problems import Dropout
+from .tensors import ABSENT, address, cast_of, last_size, number, rows_of, state
 
 comptime BF16 = DType.bfloat16
-
-
-@always_inline
-def state(states: ManagedTensorSlice, index: Int) -> Int:
-    return address(states) + 4 * STATE_WORDS * index
-
-
-@always_inline
-def only_cast(x: InputTensor, dropout: Dropout, state: Int, values: Int, transposed: Int) -> Epilogue[BF16]:
-    return Epilogue[BF16](rows_of(x), last_size(x), 0, 0, 0, 0, dropout, 0, state, values, transposed, 0)
 
 
 @extensibility.register("tenfold_fp8_cast")
@@ -44,7 +36,9 @@ struct Fp8CastOperation:
     ) raises:
         var machine = Machine[target](context)
         var dropout = Dropout(address(tokens), address(channels), threshold)
-        var epilogue = only_cast(x, dropout, state(states, result_copy), address(values), address(transposed))
+        var epilogue = Epilogue[Steps(drops=tokens.rank != ABSENT, casts=True)].of_cast(
+            rows_of(x), last_size(x), state(states, result_copy), address(values), address(transposed), dropout
+        )
         cast_to_fp8[x.dtype, bias_width](machine, address(x), epilogue, address(d_bias))
 
 
@@ -61,8 +55,7 @@ struct Fp8CastWeightOperation:
         context: DeviceContext,
     ) raises:
         var machine = Machine[target](context)
-        var epilogue = only_cast(weight, NO_DROPOUT, address(its_state), address(values), address(transposed))
-        cast_to_fp8[weight.dtype, 0](machine, address(weight), epilogue, 0)
+        cast_to_fp8[weight.dtype, 0](machine, address(weight), cast_of(values, transposed, address(its_state)), 0)
 
 
 @extensibility.register("tenfold_fp8_matmul")
@@ -96,8 +89,17 @@ struct Fp8MatmulOperation:
         """With `d_weight`, the result is added to that."""
         comptime in_place = d_weight.rank != ABSENT
         comptime result_type = F32 if in_place else BF16 if result.rank == ABSENT else result.dtype
+        comptime steps = Steps(
+            result_type,
+            activation,
+            backward=backward,
+            biased=bias.rank != ABSENT,
+            drops=tokens.rank != ABSENT,
+            stores=in_place or result.rank != ABSENT,
+            casts=values.rank != ABSENT,
+        )
         var machine = Machine[target, vendor](context)
-        var epilogue = Epilogue[result_type, activation, backward](
+        var epilogue = Epilogue[steps](
             rows_of(left),
             rows_of(right),
             state(states, left_copy),
@@ -112,3 +114,42 @@ struct Fp8MatmulOperation:
             0,
         )
         multiply_fp8[bias_width](machine, address(left), address(right), last_size(left), epilogue, address(d_bias))
+
+
+@extensibility.register("tenfold_fp8_head_loss")
+struct Fp8HeadLossOperation:
+    @staticmethod
+    def execute[
+        target: StaticString, input_copy: Int, weight_copy: Int, vocab: Int, padded: Int, cap: Int, vendor: Bool
+    ](
+        d_x: OutputTensor,
+        states: MutableInputTensor,
+        loss_sum: MutableInputTensor,
+        d_weight: MutableInputTensor,
+        d_bias: MutableInputTensor,
+        x: InputTensor,
+        weight: InputTensor,
+        transposed_weight: InputTensor,
+        bias: InputTensor,
+        targets: InputTensor,
+        loss_weight: InputTensor,
+        context: DeviceContext,
+    ) raises:
+        var machine = Machine[target, vendor](context)
+        var head = Head(
+            address(loss_sum),
+            address(x),
+            address(weight),
+            address(bias),
+            address(targets),
+            rows_of(x),
+            last_size(x),
+            address(loss_weight),
+            address(d_x),
+            address(d_weight),
+            address(d_bias),
+        )
+        add_fp8_head_loss[vocab, padded, number(cap), bias.rank != ABSENT](
+            machine, head, address(transposed_weight), state(states, input_copy), state(states, weight_copy)
+        )
+        _ = machine^

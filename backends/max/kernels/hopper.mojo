@@ -1,5 +1,6 @@
 """What the Hopper kernels share: tiles in the layout that TMA and wgmma need, and a ring buffer of such tiles."""
 
+from .fp8_epilogue import Source
 from .fragments import column_of, row_of
 from .gpu import THREADS, Bytes, Floats, Coordinates, Shared, TensorMap, Thread
 
@@ -60,10 +61,13 @@ struct Panels[dtype: DType, rows: Int, columns: Int](ImplicitlyCopyable):
             thread.load_box(to, map, first + coordinates(panel * PANEL, 0, 0, 0), mbarrier)
 
     @always_inline
-    def descriptor[T: Thread, //, transposed: Bool](self, thread: T, depth: Int) -> Int64:
-        """Return the wgmma descriptor of the 16 columns that start at `depth`, or if `transposed`, of those 16 rows."""
+    def descriptor[T: Thread, //, transposed: Bool, every: Int = 1](self, thread: T, depth: Int) -> Int64:
+        """Return the wgmma descriptor of the 16 columns that start at `depth`, or if `transposed`, of those 16 rows.
+
+        With `every`, it takes only one group of eight rows in that many.
+        """
         var offset = 2 * PANEL * depth if transposed else depth // PANEL * Self.panel_bytes + 2 * (depth % PANEL)
-        comptime SWIZZLE, EIGHT_ROWS, NEXT_PANEL = 1 << 62, (16 * PANEL // 16) << 32, (Self.panel_bytes // 16) << 16
+        comptime SWIZZLE, EIGHT_ROWS, NEXT_PANEL = 1 << 62, (every * PANEL) << 32, (Self.panel_bytes // 16) << 16
         var start = thread.shared_address(self.memory) % 2**18  # in a cluster, the higher bits name the block
         var low = (start >> 4) + UInt32(NEXT_PANEL + offset // 16)
         return Int64(SWIZZLE | EIGHT_ROWS) | Int64(low)
@@ -84,19 +88,41 @@ struct Panels[dtype: DType, rows: Int, columns: Int](ImplicitlyCopyable):
         return values
 
     @always_inline
-    def store[T: Thread, count: SIMDLength](self, thread: T, sums: Floats[count], map: TensorMap, first: Coordinates):
-        """Store the warp's 16 rows of `sums` at `first`, by way of this tile. The map's box must have 16 rows."""
+    def stage[T: Thread, count: SIMDLength](self, thread: T, sums: Floats[count]):
         comptime for i in range(0, Self.columns // 2, 2):
             self.thread_pair(thread, i).unsafe_store[alignment=4](sums.slice[2, offset=i]().cast[Self.dtype]())
+
+    @always_inline
+    def warp_rows[T: Thread](self, thread: T, panel: Int) -> Bytes:
+        return self.memory.unsafe_offset(panel * Self.panel_bytes + 2 * PANEL * ((thread.index() // 32 * 16) % Self.rows))
+
+    @always_inline
+    def store[T: Thread, count: SIMDLength](self, thread: T, sums: Floats[count], map: TensorMap, first: Coordinates):
+        """Store the warp's 16 rows of `sums` at `first`, by way of this tile. The map's box must have 16 rows."""
+        self.stage(thread, sums)
         fence_for_tma(thread)
         thread.warp_barrier()
         if thread.index() % 32 == 0:
-            var warp_rows = self.memory.unsafe_offset(2 * PANEL * ((thread.index() // 32 * 16) % Self.rows))
             comptime for panel in range(Self.columns // PANEL):
-                thread.store_box(
-                    warp_rows.unsafe_offset(panel * Self.panel_bytes), map, first + coordinates(panel * PANEL, 0, 0, 0)
-                )
+                thread.store_box(self.warp_rows(thread, panel), map, first + coordinates(panel * PANEL, 0, 0, 0))
             thread.order["cp.async.bulk.commit_group;"]()
+
+
+@fieldwise_init
+struct Staged(Source):
+    """A warp's rows of one panel, from which an FP8 epilogue reads its sums."""
+
+    comptime dtype = DType.bfloat16
+    var memory: Bytes
+
+    @always_inline
+    def at(self, down: Int, across: Int) -> Shared[Self.dtype]:
+        var offset = 2 * PANEL * down + (2 * across ^ 16 * (down & 7))
+        return self.memory.unsafe_offset(offset).unsafe_bitcast[Scalar[Self.dtype]]()
+
+    @always_inline
+    def eight(self, down: Int, across: Int) -> SIMD[Self.dtype, 8]:
+        return self.at(down, across).unsafe_load[width=8, alignment=16]()
 
 
 @fieldwise_init

@@ -110,11 +110,15 @@ struct Head(ImplicitlyCopyable):
     var d_bias: Int
 
 
+def tokens_at_once(tokens: Int, row_bytes: Int) -> Int:
+    return min(tokens, max(256, align_down(LOGIT_BYTES // row_bytes, 1024)))
+
+
 def add_head_loss[
     L: Launcher, //, dtype: DType, vocab: Int, padded: Int, cap: Float64, biased: Bool, backward: Bool
 ](mut gpu: L, head: Head) raises:
     comptime size = size_of[dtype]()
-    var chunk_tokens = min(head.tokens, max(256, align_down(LOGIT_BYTES // (size * padded), 1024)))
+    var chunk_tokens = tokens_at_once(head.tokens, size * padded)
     var logits, losses = gpu.reserve(size * chunk_tokens * padded), gpu.reserve(4 * head.tokens)
     for first in range(0, head.tokens, chunk_tokens):
         var count, x = min(chunk_tokens, head.tokens - first), head.x + size * first * head.width

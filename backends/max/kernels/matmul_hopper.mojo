@@ -21,7 +21,7 @@ comptime BAND = 8  # Tiles are visited in bands of this many rows, so that the r
 @fieldwise_init
 struct WarpgroupMatmul[form: Form, ACROSS: Int = 256](Kernel):
     comptime Box = Panels[Self.form.dtype, PANEL, PANEL]
-    comptime Stages = Ring[4, (DOWN + Self.ACROSS) // PANEL * Self.Box.bytes]
+    comptime Stages = Ring[4 if Self.ACROSS == 256 else 6, (DOWN + Self.ACROSS) // PANEL * Self.Box.bytes]
     comptime Staging = Panels[Self.form.dtype, 16, PANEL]  # each warp has two
     comptime staging_bytes = 8 * 2 * Self.Staging.bytes
     comptime shared_bytes = Self.Stages.bytes + Self.staging_bytes + Self.Stages.mbarrier_bytes

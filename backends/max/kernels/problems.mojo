@@ -42,6 +42,7 @@ struct Form(TrivialRegisterPassable):
     """The compile-time properties of a matmul. A transposed operand is stored as its transpose."""
 
     var dtype: DType
+    var left: DType  # the left operand's type, which differs from `dtype` only in FP8
     var result: DType
     var left_transposed: Bool
     var right_transposed: Bool
@@ -58,7 +59,7 @@ struct Form(TrivialRegisterPassable):
         adds: Bool = False,
         fp32_result: Bool = False,
     ):
-        self.dtype, self.result = dtype, DType.float32 if fp32_result else dtype
+        self.dtype, self.left, self.result = dtype, dtype, DType.float32 if fp32_result else dtype
         self.left_transposed, self.right_transposed, self.biased, self.adds = (
             left_transposed,
             right_transposed,

@@ -4,6 +4,7 @@ from extensibility import ManagedTensorSlice
 from std.memory import bitcast
 from std.sys import size_of
 
+from .fp8_epilogue import STATE_WORDS, Cast
 from .problems import Attention, Dropout, Heads
 
 comptime ABSENT = 5  # A graph has no optional arguments or results, so a tensor of this rank stands for none.
@@ -28,6 +29,17 @@ def rows_of(tensor: ManagedTensorSlice) -> Int:
 def number(bits: Int) -> Float64:
     """Return the float with these bits. An operation's parameters cannot be floats, so they arrive as integers."""
     return bitcast[DType.float64](Int64(bits))
+
+
+@always_inline
+def state(states: ManagedTensorSlice, index: Int) -> Int:
+    """Return the address of one FP8 copy's state."""
+    return address(states) + 4 * STATE_WORDS * index
+
+
+@always_inline
+def cast_of(values: ManagedTensorSlice, transposed: ManagedTensorSlice, its_state: Int) -> Cast:
+    return Cast.of_cast(rows_of(values), last_size(values), its_state, address(values), address(transposed))
 
 
 def split[

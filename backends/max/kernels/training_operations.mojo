@@ -7,6 +7,7 @@ from max.gpu.host import DeviceContext
 
 from .activation import Activate, ActivationGradients, activate_backward
 from .attention import attend
+from .fp8 import attend_and_cast
 from .heads import TransformHeads, HeadTransform, transform_heads
 from .loss import Head, add_head_loss
 from .machine import Machine
@@ -15,7 +16,7 @@ from .norm import AddNorm, AddNormGradients, Norm, add_norm_backward
 from .optimizer import AdamW, Group, add_squares, muon
 from .problems import Dropout, Form, Matmul
 from .reductions import add_column_sums
-from .tensors import ABSENT, address, last_size, number, packed_attention, rows_of, split
+from .tensors import ABSENT, address, cast_of, last_size, number, packed_attention, rows_of, split, state
 
 
 @extensibility.register("tenfold_add_norm")
@@ -186,11 +187,21 @@ struct ActivateBackwardOperation:
 struct PackedAttentionOperation:
     @staticmethod
     def execute[
-        target: StaticString, heads: Int, key_heads: Int, dim: Int, eps: Int, query_scale: Int, threshold: Int
+        target: StaticString,
+        heads: Int,
+        key_heads: Int,
+        dim: Int,
+        eps: Int,
+        query_scale: Int,
+        threshold: Int,
+        result_copy: Int,
     ](
         output: OutputTensor,
         log_sum_exp: OutputTensor,
         transformed: OutputTensor,
+        fp8_values: OutputTensor,
+        fp8_transposed: OutputTensor,
+        states: MutableInputTensor,
         qkv: InputTensor,
         query_weight: InputTensor,
         key_weight: InputTensor,
@@ -233,16 +244,33 @@ struct PackedAttentionOperation:
                     problem.query, source, transform, rows_of(qkv), heads, key_heads, 0, 0
                 ),
             )
-        attend[qkv.dtype, dim, tokens.rank != ABSENT, last_query.rank != ABSENT, False](machine, problem)
+        comptime drops, has_mask = tokens.rank != ABSENT, last_query.rank != ABSENT
+        comptime if states.rank == ABSENT:
+            attend[qkv.dtype, dim, drops, has_mask, False](machine, problem)
+        else:
+            var cast = cast_of(fp8_values, fp8_transposed, state(states, result_copy))
+            attend_and_cast[dim, drops, has_mask, False, 0](machine, problem, cast, 0)
 
 
 @extensibility.register("tenfold_packed_attention_backward")
 struct PackedAttentionBackwardOperation:
     @staticmethod
     def execute[
-        target: StaticString, heads: Int, key_heads: Int, dim: Int, eps: Int, query_scale: Int, threshold: Int
+        target: StaticString,
+        heads: Int,
+        key_heads: Int,
+        dim: Int,
+        eps: Int,
+        query_scale: Int,
+        threshold: Int,
+        result_copy: Int,
+        bias_width: Int,
     ](
         d_qkv: OutputTensor,
+        fp8_values: OutputTensor,
+        fp8_transposed: OutputTensor,
+        states: MutableInputTensor,
+        d_bias: MutableInputTensor,
         d_query_weight: MutableInputTensor,
         d_key_weight: MutableInputTensor,
         gradient: InputTensor,
@@ -276,7 +304,12 @@ struct PackedAttentionBackwardOperation:
             address(d_qkv),
             address(gradient),
         )
-        attend[qkv.dtype, dim, tokens.rank != ABSENT, last_query.rank != ABSENT, True](machine, problem)
+        comptime drops, has_mask = tokens.rank != ABSENT, last_query.rank != ABSENT
+        comptime if states.rank == ABSENT:
+            attend[qkv.dtype, dim, drops, has_mask, True](machine, problem)
+        else:
+            var cast = cast_of(fp8_values, fp8_transposed, state(states, result_copy))
+            attend_and_cast[dim, drops, has_mask, True, bias_width](machine, problem, cast, address(d_bias))
         comptime if transformed.rank != ABSENT:
             var transform = HeadTransform(
                 address(query_weight),

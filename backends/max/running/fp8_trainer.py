@@ -2,10 +2,12 @@
 
 import math
 from functools import partial
+from itertools import chain
 
 import torch
 from max.driver import Buffer
 
+from tenfold.backends.head import head_weight_name
 from tenfold.backends.interface import Rounding, StepResult, TrainerSpec, TrainState
 from tenfold.backends.max.running.evaluator import Buffers
 from tenfold.backends.max.running.runtime import Runtime
@@ -26,7 +28,7 @@ class Fp8Trainer(MaxTrainer):
         muon: Runtime | None,
         capture: bool,
     ) -> None:
-        self.scales = Scales(config, run.torch)
+        self.scales, self.head_name = Scales(config, run.torch), head_weight_name(config.tied_embeddings)
         super().__init__(run, config, state, spec, muon, capture)
         self.scales.forget()  # what the warm-up saw
         for _ in range(2):  # the first cast only finds each weight's amax
@@ -36,12 +38,15 @@ class Fp8Trainer(MaxTrainer):
     def _reserve_memory(self) -> None:
         """First share the FP8 tensors with MAX, since the warm-up step needs them."""
         run, scales, casts = self.run, self.scales, self.flat.padded["cast"]
-        self.block_inputs, self.weight_casts = [], []
-        for number, (weights, states) in enumerate(zip(scales.weights, scales.states, strict=True)):
-            self.block_inputs.append(run.share([*weights, states.flatten(0, 1)]))
-            for index, layer in enumerate(LAYERS):
-                state, source = states[index, ROLES.index("weight")], casts[f"blocks.{number}.{layer}.weight"]
-                self.weight_casts.append(run.share([*weights[2 * index : 2 * index + 2], state, source]))
+        parts = [slice(first, first + len(LAYERS)) for first in range(0, len(scales.layers), len(LAYERS))]
+        *self.block_inputs, self.head_inputs = (
+            run.share([*chain(*scales.weights[part]), scales.states[part].flatten(0, 1)]) for part in parts
+        )
+        sources = [*(casts[f"{layer}.weight"] for layer in scales.layers[:-1]), casts[self.head_name]]
+        self.weight_casts = [
+            run.share([*copies, states[ROLES.index("weight")], source])
+            for copies, states, source in zip(scales.weights, scales.states, sources, strict=True)
+        ]
         rows, length = (fixed or 0 for fixed in self.token_shape)
         most = max(rows * length, *map(math.prod, self.spec.shapes))
         (self.placeholder,) = run.share([torch.empty(round_up(most, ALIGNMENT), dtype=torch.uint8, device=run.torch)])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tenfold.backends.interface import Rounding
-from tenfold.backends.max.traces.fp8 import LAYERS, ROLES, STATE_WORDS, weight_shapes
+from tenfold.backends.max.traces.fp8 import LAYERS, ROLES, STATE_WORDS, all_weight_shapes
 from tenfold.backends.optim.fp8_rules import MEMORY, misfits, next_scales
 from tenfold.model.config import ModelConfig
 
@@ -15,13 +15,14 @@ class Scales:
     """Each scale comes from earlier steps. If one turns out not to fit, the step changes no weight and is repeated."""
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
-        self.states = torch.zeros(config.layers, len(LAYERS), len(ROLES), STATE_WORDS, device=device)
+        self.layers = [*(f"blocks.{number}.{layer}" for number in range(config.layers) for layer in LAYERS), "head"]
+        self.states = torch.zeros(len(self.layers), len(ROLES), STATE_WORDS, device=device)
         # The kernels write the amax, and count the nonzero, saturated and flushed values of a sample.
         self.scale, self.amax = self.states[..., 0], self.states[..., 1]
         self.sample, self.counts = self.states.view(torch.int32)[..., 2:5], self.states[..., 2:5].long()
-        shapes = [each for shape in weight_shapes(config) for each in (shape, shape[::-1])]
-        self.weights = [
-            [torch.zeros(shape, dtype=torch.uint8, device=device) for shape in shapes] for _ in range(config.layers)
+        self.weights = [  # each layer's copy, and its transpose
+            [torch.zeros(each, dtype=torch.uint8, device=device) for each in (shape, shape[::-1])]
+            for shape in all_weight_shapes(config)
         ]
         self.memory, self.is_settled = torch.zeros((), device=device), False
         self.requires_fit = torch.ones((), dtype=torch.bool, device=device)  # false accepts a step that does not fit
@@ -53,9 +54,8 @@ class Scales:
         counts = self.counts.tolist()
         self.counts.zero_()
         return {
-            f"blocks.{number}.{layer}'s {role}": Rounding(*counted)
-            for number, block in enumerate(counts)
-            for layer, copies in zip(LAYERS, block, strict=True)
+            f"{layer}'s {role}": Rounding(*counted)
+            for layer, copies in zip(self.layers, counts, strict=True)
             for role, counted in zip(ROLES, copies, strict=True)
-            if (layer, role) != ("attention.out", "input")  # which stays in 16 bits
+            if (layer, role) != ("head", "gradient")  # whose scale is fixed
         }

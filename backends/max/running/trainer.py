@@ -1,5 +1,7 @@
 """The built-in model's forward and backward passes as a sequence of MAX programs. torch only holds the memory."""
 
+from collections.abc import Sequence
+
 import torch
 from max.driver import Buffer
 
@@ -13,6 +15,8 @@ from tenfold.model.dropout import channel_keys
 
 
 class MaxTrainer(FlatState, MaxEvaluator):
+    head_inputs: Sequence[Buffer] = ()  # the head's further inputs, which only FP8 has
+
     def __init__(
         self,
         run: Runtime,
@@ -66,7 +70,7 @@ class MaxTrainer(FlatState, MaxEvaluator):
         run, weights, gradients = self.run, self.weights.head, self.gradients.head
         loss, scale = self.fixed_inputs["loss"], self.fixed_inputs["loss weight"]
         if "head" in run.programs:
-            return run("head", *weights, x, targets, loss, scale, *gradients)[0]
+            return run("head", *weights, x, targets, loss, scale, *self.head_inputs, *gradients)[0]
         (logits,) = run("logits", *weights, x)
         run("loss", logits, targets, loss)
         return run("head_backward", *weights, x, targets, logits, scale, *gradients)[0]

@@ -1,7 +1,6 @@
-"""A block's linear layers in FP8.
+"""A block's linear layers and the head in FP8, each with all three of its matmuls.
 
-All three matmuls of the QKV, up and down projections are in FP8. The attention writes no FP8, so of the projection
-after it, only the input's gradient is. The MLP stays in FP8 between its matmuls, both ways.
+The MLP stays in FP8 between its matmuls, both ways, and the attention writes FP8 for the matmuls on both sides of it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tenfold.backends.max.traces.fused import FusedOperations, dropout_arguments
+from tenfold.backends.head import padded_vocabulary
+from tenfold.backends.max.traces.fused import CopyRequest, FusedOperations, dropout_arguments
 from tenfold.backends.max.traces.schemas import ours, present
 from tenfold.backends.max.traces.tracing import Input, Program, kernel_program
 from tenfold.backends.residual import DeferredAdd
@@ -32,14 +32,39 @@ def weight_shapes(config: ModelConfig) -> list[tuple[int, int]]:
     return [*attention, (config.up_width, config.width), (config.width, config.hidden_width)]
 
 
+def head_shape(config: ModelConfig) -> tuple[int, int]:
+    return padded_vocabulary(config), config.width
+
+
+def all_weight_shapes(config: ModelConfig) -> list[tuple[int, int]]:
+    """Return the shape of every weight that has an FP8 copy: those of each block, and then the head's."""
+    return [*(shape for _ in range(config.layers) for shape in weight_shapes(config)), head_shape(config)]
+
+
 def fp8_inputs(config: ModelConfig) -> list[Input]:
     """Return a block's further inputs: each weight in FP8 and its transpose, the states, and a placeholder.
 
     Only the placeholder's size is used. It is the number of tokens, padded to the alignment, which a graph cannot
     compute from its own sizes.
     """
-    weights = [Input(each, torch.uint8) for shape in weight_shapes(config) for each in (shape, shape[::-1])]
-    return [*weights, Input((len(LAYERS) * len(ROLES), STATE_WORDS)), Input(("padded_tokens",), torch.uint8)]
+    return [*_weights_and_states(weight_shapes(config)), Input(("padded_tokens",), torch.uint8)]
+
+
+def fp8_head_inputs(config: ModelConfig) -> list[Input]:
+    return _weights_and_states([head_shape(config)])
+
+
+def _weights_and_states(shapes: Sequence[tuple[int, int]]) -> list[Input]:
+    weights = [Input(each, torch.uint8) for shape in shapes for each in (shape, shape[::-1])]
+    return [*weights, Input((len(shapes) * len(ROLES), STATE_WORDS))]
+
+
+def fp8_head_loss(inputs: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
+    """Do as `ours.head_loss` does with these arguments, but on the `fp8_head_inputs`."""
+    (total, d_weight, d_bias, x, _, bias, targets, scale, *sizes), (*weights, states) = arguments, inputs
+    return ours.fp8_head_loss(
+        states, total, d_weight, d_bias, x, *weights, bias, targets, scale, _INPUT, _WEIGHT, *sizes
+    )
 
 
 def cast_weight_program() -> Program:
@@ -66,14 +91,24 @@ class _Fp8Layer:
     d_bias: Tensor | None
     states: Tensor
     padded_tokens: int
+    ready: dict[int, _Copy] = field(default_factory=dict)  # the copies that the attention has written, by their role
 
     def state(self, role: int) -> int:
         return self.weight.state - _WEIGHT + role
 
-    def cast(self, x: Tensor, role: int, dropout: Dropout | None = None, in_both_layouts: bool = True) -> _Copy:
-        """Cast the layer's input, or its gradient. The gradient in both layouts is also added to the bias's."""
-        d_bias = self.d_bias if role == _GRADIENT and in_both_layouts else None
-        sizes = 0 if d_bias is None else len(d_bias), self.padded_tokens if in_both_layouts else 0
+    def request(self, role: int) -> CopyRequest:
+        def receive(values: Tensor, transposed: Tensor) -> None:
+            self.ready[role] = _Copy(values, transposed, self.state(role))
+
+        d_bias = self.d_bias if role == _GRADIENT else None
+        return CopyRequest(self.states, self.state(role), self.padded_tokens, d_bias, receive)
+
+    def cast(self, x: Tensor, role: int, dropout: Dropout | None = None) -> _Copy:
+        """Cast the layer's input or its gradient, unless that is ready. The gradient is also added to the bias's."""
+        if role in self.ready:
+            return self.ready.pop(role)
+        d_bias = self.d_bias if role == _GRADIENT else None
+        sizes = 0 if d_bias is None else len(d_bias), self.padded_tokens
         results = ours.fp8_cast(self.states, d_bias, x, *dropout_arguments(dropout), self.state(role), *sizes)
         return _Copy(results[0], results[1], self.state(role))
 
@@ -141,20 +176,6 @@ class _Linear(torch.autograd.Function):
         return ctx.layer.input_gradient(gradient), None
 
 
-class _LinearAfterAttention(torch.autograd.Function):
-    """The next norm's kernels add the bias, and compute its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: tuple[Tensor], layer: _Fp8Layer) -> Tensor:
-        ctx.layer, ctx.x = layer, x
-        return ours.linear(x, *weights, None)[0]
-
-    @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> Any:
-        ours.add_weight_gradient(ctx.layer.d_weight, d_output, ctx.x)
-        return ctx.layer.input_gradient(ctx.layer.cast(d_output, _GRADIENT, in_both_layouts=False)), None, None
-
-
 class _Hidden(NamedTuple):
     """The MLP's hidden values, which are computed only once the layer that reads them is known."""
 
@@ -197,6 +218,7 @@ class _Mlp(torch.autograd.Function):
 class Fp8Operations(FusedOperations):
     numbers: Mapping[object, int] = field(default_factory=dict)  # each linear layer's place in `LAYERS`
     inputs: Sequence[Tensor] = ()  # the `fp8_inputs`
+    made: dict[object, _Fp8Layer] = field(default_factory=dict)
 
     @classmethod
     def of(cls, ops: FusedOperations, block: Any, inputs: Sequence[Tensor]) -> "Fp8Operations":
@@ -204,10 +226,17 @@ class Fp8Operations(FusedOperations):
         return cls(**vars(ops), numbers=numbers, inputs=inputs)
 
     def _in_fp8(self, layer: Any) -> _Fp8Layer:
-        (*weights, states, placeholder), number = self.inputs, self.numbers[layer]
-        weight = _Copy(weights[2 * number], weights[2 * number + 1], len(ROLES) * number + _WEIGHT)
-        gradients = self.gradients[layer.weight], self.gradients.get(layer.bias)
-        return _Fp8Layer(weight, layer.bias, *gradients, states, len(placeholder))
+        if layer not in self.made:
+            (*weights, states, placeholder), number = self.inputs, self.numbers[layer]
+            weight = _Copy(weights[2 * number], weights[2 * number + 1], len(ROLES) * number + _WEIGHT)
+            # After the attention, the next norm's kernels add the bias and compute its gradient.
+            bias = None if LAYERS[number] == "attention.out" else layer.bias
+            gradients = self.gradients[layer.weight], self.gradients.get(bias)
+            self.made[layer] = _Fp8Layer(weight, bias, *gradients, states, len(placeholder))
+        return self.made[layer]
+
+    def copy_requests(self, attention: Any) -> tuple[CopyRequest, CopyRequest]:
+        return self._in_fp8(attention.out).request(_INPUT), self._in_fp8(attention.qkv).request(_GRADIENT)
 
     def norm_linear(
         self,
@@ -225,4 +254,4 @@ class Fp8Operations(FusedOperations):
     def add_linear(self, stream: Stream, x: Any, layer: Any, dropout: Dropout | None = None) -> Stream:
         if isinstance(x, _Hidden):
             return _Mlp.apply(stream, x.normed, x, self._in_fp8(layer), dropout)
-        return DeferredAdd(stream, _LinearAfterAttention.apply(x, (layer.weight,), self._in_fp8(layer)), layer, dropout)
+        return DeferredAdd(stream, _Linear.apply(x, self._in_fp8(layer)), layer, dropout)

@@ -1,6 +1,6 @@
 """The model's operations on our Mojo training kernels, which add to their parameters' gradients in place."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -118,6 +118,16 @@ class Projection(NamedTuple):
         return ours.add_values(self.qkv, *self.added)[0] if self.added else None
 
 
+class CopyRequest(NamedTuple):
+    """Asks the attention to write a result in FP8 too. By default it asks for nothing."""
+
+    states: Tensor | None = None
+    state: int = 0  # the index of the copy's state
+    padded_tokens: int = 0
+    d_bias: Tensor | None = None  # this gets the result's column sums
+    receive: Callable[[Tensor, Tensor], None] = lambda values, transposed: None
+
+
 class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -128,20 +138,32 @@ class _PackedAttention(torch.autograd.Function):
         dropout: Dropout | None,
         mask: KeyMask | None,
         gradients: Gradients,
+        of_output: CopyRequest,
+        of_gradient: CopyRequest,
     ) -> Tensor:
         last_query, ctx.added = None if mask is None else mask.last_query, added
         ctx.added_gradients = added and (gradients.get(added.table), gradients.get(added.weight))
         arguments = qkv, *transform, *dropout_arguments(dropout), last_query, Projection(qkv, added).values()
-        results = present(ours.packed_attention(*arguments))
+        *results, values, transposed = present(
+            ours.packed_attention(of_output.states, *arguments, of_output.state, of_output.padded_tokens)
+        )
+        of_output.receive(values, transposed)
+        # The backward passes of a transform and of a value embedding need the gradient in 16 bits.
+        ctx.request = of_gradient if results[2] is None and not added else CopyRequest()
         ctx.gradients, ctx.arguments = [gradients.get(weight) for weight in transform[:2]], (*results, *arguments)
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (d_qkv,) = ours.packed_attention_backward(*ctx.gradients, gradient, *ctx.arguments)
+        states, state, padded_tokens, d_bias, receive = ctx.request
+        sizes = state, 0 if d_bias is None else len(d_bias), padded_tokens
+        d_qkv, *in_fp8 = ours.packed_attention_backward(
+            states, d_bias, *ctx.gradients, gradient, *ctx.arguments, *sizes
+        )
+        receive(*in_fp8)
         if ctx.added:
             ours.add_values_backward(*ctx.added_gradients, d_qkv, *ctx.added)
-        return d_qkv, *[None] * 5
+        return d_qkv, *[None] * 7
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -163,9 +185,12 @@ class FusedAttention(Operations):
     ) -> Tensor:
         if not self.fuses_attention:
             return super().attention(qkv, layer, positions, rotary, cache, dropout, mask)
-        return _PackedAttention.apply(
-            *Projection.of(qkv), transform_arguments(layer, rotary), dropout, mask, self.gradients
-        )
+        arguments = transform_arguments(layer, rotary), dropout, mask, self.gradients, *self.copy_requests(layer)
+        return _PackedAttention.apply(*Projection.of(qkv), *arguments)
+
+    def copy_requests(self, attention: Any) -> tuple[CopyRequest, CopyRequest]:
+        """Return the requests for FP8 copies of the attention's output, and of its packed gradient."""
+        return CopyRequest(), CopyRequest()
 
 
 class FusedOperations(FusedAttention):

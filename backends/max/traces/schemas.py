@@ -81,15 +81,10 @@ def _linear_backward(x: Tensor, **_: Any) -> list[Tensor]:
     return [_by_token(x)]
 
 
-@_kernel("Tensor(a!) d_weight, Tensor gradient, Tensor x")
-def _add_weight_gradient(**_: Any) -> list[Tensor]:
-    return []
-
-
-def _in_fp8(like: Tensor, width: int, padded_tokens: int, wanted: bool = True) -> list[Tensor]:
-    """Return an FP8 result, and its transpose if `padded_tokens` is set."""
+def _in_fp8(like: Tensor, width: int, padded_tokens: int) -> list[Tensor]:
+    """Return an FP8 result and its transpose, which are both absent unless `padded_tokens` is set."""
     transposed = like.new_empty((width, padded_tokens) if padded_tokens else ABSENT, dtype=torch.uint8)
-    return [_by_token(like, width, torch.uint8, wanted), transposed]
+    return [_by_token(like, width, torch.uint8, wanted=padded_tokens > 0), transposed]
 
 
 @_kernel(
@@ -111,7 +106,7 @@ def _fp8_cast_weight(**_: Any) -> list[Tensor]:
 )
 def _fp8_matmul(left: Tensor, right: Tensor, _padded_tokens: int, _result: Any, **_: Any) -> list[Tensor]:
     result = _by_token(left, len(right), _result, wanted=_result is not None)
-    return [result, *_in_fp8(left, len(right), _padded_tokens, wanted=_padded_tokens > 0)]
+    return [result, *_in_fp8(left, len(right), _padded_tokens)]
 
 
 @_kernel(f"Tensor x, Tensor? bias, str kind, int width, {_DROPOUT}")
@@ -146,20 +141,27 @@ def _add_values_backward(**_: Any) -> list[Tensor]:
     return []
 
 
-@_kernel(f"{_TRANSFORM}, {_DROPOUT}, Tensor? last_query, Tensor? values")
+@_kernel(
+    f"Tensor(a!)? states, {_TRANSFORM}, {_DROPOUT}, Tensor? last_query, Tensor? values, "
+    "int result_copy, int _padded_tokens"
+)
 def _packed_attention(qkv: Tensor, heads: int, key_heads: int, dim: int, **arguments: Any) -> list[Tensor]:
-    """Return attention's output, its log-sum-exp, and the queries and keys if the kernel transforms them."""
+    """Return attention's output, its log-sum-exp, any transformed queries and keys, and any FP8 copy of the output."""
     transforms = arguments["query_weight"] is not None or arguments["cos"] is not None or arguments["query_scale"] != 1
     log_sum_exp = qkv.new_empty(len(qkv), heads, qkv.size(1), dtype=torch.float32)
-    return [_by_token(qkv, heads * dim), log_sum_exp, _by_token(qkv, (heads + key_heads) * dim, wanted=transforms)]
+    transformed = _by_token(qkv, (heads + key_heads) * dim, wanted=transforms)
+    in_fp8 = _in_fp8(qkv, heads * dim, arguments["_padded_tokens"])
+    return [_by_token(qkv, heads * dim), log_sum_exp, transformed, *in_fp8]
 
 
 @_kernel(
-    "Tensor(a!)? d_query_weight, Tensor(b!)? d_key_weight, Tensor gradient, Tensor output, Tensor log_sum_exp, "
-    f"Tensor? transformed, {_TRANSFORM}, {_DROPOUT}, Tensor? last_query, Tensor? values"
+    "Tensor(a!)? states, Tensor(b!)? d_bias, Tensor(c!)? d_query_weight, Tensor(d!)? d_key_weight, Tensor gradient, "
+    f"Tensor output, Tensor log_sum_exp, Tensor? transformed, {_TRANSFORM}, {_DROPOUT}, Tensor? last_query, "
+    "Tensor? values, int result_copy, int bias_width, int _padded_tokens"
 )
-def _packed_attention_backward(qkv: Tensor, **_: Any) -> list[Tensor]:
-    return [_by_token(qkv)]
+def _packed_attention_backward(qkv: Tensor, _padded_tokens: int, **_: Any) -> list[Tensor]:
+    """Return the packed gradient, and any FP8 copy of it. If there is a copy, only that may be read."""
+    return [_by_token(qkv), *_in_fp8(qkv, qkv.size(-1), _padded_tokens)]
 
 
 @_kernel(
@@ -168,6 +170,15 @@ def _packed_attention_backward(qkv: Tensor, **_: Any) -> list[Tensor]:
 )
 def _head_loss(x: Tensor, loss_weight: Any, **_: Any) -> list[Tensor]:
     return [_by_token(x, wanted=loss_weight is not None)]
+
+
+@_kernel(
+    "Tensor(a!) states, Tensor(b!) loss_sum, Tensor(c!) d_weight, Tensor(d!)? d_bias, Tensor x, Tensor weight, "
+    "Tensor transposed_weight, Tensor? bias, Tensor targets, Tensor loss_weight, int input_copy, int weight_copy, "
+    "int vocab, int padded, float cap"
+)
+def _fp8_head_loss(x: Tensor, **_: Any) -> list[Tensor]:
+    return [_by_token(x)]
 
 
 @_kernel(

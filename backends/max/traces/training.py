@@ -6,6 +6,7 @@ A program takes its inputs in the order of the groups here. Those that it update
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,13 @@ from torch.fx import Node
 from tenfold.backends.hardware.device import DTYPES
 from tenfold.backends.head import padded_vocabulary
 from tenfold.backends.max.traces import layout
-from tenfold.backends.max.traces.fp8 import Fp8Operations, cast_weight_program, fp8_inputs
+from tenfold.backends.max.traces.fp8 import (
+    Fp8Operations,
+    cast_weight_program,
+    fp8_head_inputs,
+    fp8_head_loss,
+    fp8_inputs,
+)
 from tenfold.backends.max.traces.fused import FusedAttention, FusedOperations
 from tenfold.backends.max.traces.parts import (
     TOKENS,
@@ -188,14 +195,14 @@ def _head_programs(part: Part, config: ModelConfig) -> list[Program]:
     ]
 
 
-def _fused_head_programs(part: Part, config: ModelConfig) -> list[Program]:
+def _fused_head_programs(part: Part, config: ModelConfig, in_fp8: bool) -> list[Program]:
     """Trace the head on our kernels. `head` computes the loss and its backward pass at once, so no logits are saved."""
     names, padded = layout.head_names(config, config.tied_embeddings), padded_vocabulary(config)
     first = len(names) - (2 if config.head_bias else 1)  # the index of the head's weight, which follows the norm's
     shapes = part.inputs(names)
     shapes[first:] = [Input((padded, *item.shape[1:])) for item in shapes[first:]]
 
-    def logits_loss_and_backward(weights: Tensors, inputs: Tensors, gradients: Tensors) -> list[Tensors]:
+    def logits_loss_and_backward(weights: Tensors, inputs: Tensors, fp8: Tensors, gradients: Tensors) -> list[Tensors]:
         (x, targets, total, scale), ops = inputs, _accumulating_into(part.model.ops, weights, gradients)
         weight, bias, *_ = *weights[first:], None
         arguments = x.requires_grad_(), part.model.final_norm, ops.dtype
@@ -206,16 +213,22 @@ def _fused_head_programs(part: Part, config: ModelConfig) -> list[Program]:
             (ops.gradients[weight], ops.gradients.get(bias)),
         )
         loss_only = ours.head_loss(total, None, None, *head, targets, None, *sizes)
-        d_normed = ours.head_loss(total, *head_gradients, *head, targets, scale, *sizes)
+        head_loss = partial(fp8_head_loss, fp8) if in_fp8 else ours.head_loss
+        d_normed = head_loss(total, *head_gradients, *head, targets, scale, *sizes)
         logits = _capped(ours.linear(*head)[0], config.logit_cap)
         return [[logits], loss_only, list(torch.autograd.grad(normed, x, d_normed))]
 
-    groups = [_weight_inputs(shapes, part.model.ops), [hidden_states(config), TOKENS, _ONE, _ONE], shapes]
-    (weights, inputs, gradients), (logits, loss_only, dx) = trace(logits_loss_and_backward, groups, part.sizes)
+    groups = [
+        _weight_inputs(shapes, part.model.ops),
+        [hidden_states(config), TOKENS, _ONE, _ONE],
+        fp8_head_inputs(config) if in_fp8 else [],
+        shapes,
+    ]
+    (weights, inputs, fp8, gradients), (logits, loss_only, dx) = trace(logits_loss_and_backward, groups, part.sizes)
     return [
         Program("logits", part.sizes, [*weights, inputs[0]], logits),
         Program("score", part.sizes, [*weights, *inputs[:3]], [], effects=loss_only),
-        Program("head", part.sizes, [*weights, *inputs, *gradients], dx),
+        Program("head", part.sizes, [*weights, *inputs, *fp8, *gradients], dx),
     ]
 
 
@@ -231,7 +244,7 @@ def training_programs(
         model = [
             *_embedding_programs(part, config),
             *_block_programs(part, config, in_fp8),
-            *(_fused_head_programs if mojo_kernels else _head_programs)(part, config),
+            *(_fused_head_programs(part, config, in_fp8) if mojo_kernels else _head_programs(part, config)),
         ]
         if in_fp8:
             model.append(cast_weight_program())

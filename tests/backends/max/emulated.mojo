@@ -5,8 +5,8 @@ from kernels.activation import Activate, ActivationGradients, activate_backward
 from kernels.attention import attend
 from kernels.decoding import AttendCache, Layer, Project
 from kernels.embedding import AddRows
-from kernels.fp8 import cast_to_fp8, multiply_fp8, run_pass
-from kernels.fp8_epilogue import Epilogue
+from kernels.fp8 import attend_and_cast, cast_to_fp8, multiply_fp8, run_pass
+from kernels.fp8_epilogue import Cast, Epilogue, Steps
 from kernels.gpu import Kernel
 from kernels.heads import TransformHeads, transform_heads
 from kernels.loss import Loss
@@ -61,19 +61,31 @@ def on_tensor_cores[
 def in_fp8[hopper: Bool](var gpu: Emulated[False, hopper], name: String, var words: Words) raises:
     """Hopper runs the fused matmul. Any other card runs only its epilogue, on sums that the test has made."""
     comptime for i in range(3):  # the MLP's forward matmul, its backward one, and an add in fp32
-        comptime Steps = Epilogue[
-            F32 if i == 2 else BF16, StaticString("none") if i == 2 else StaticString("gelu"), i > 0
-        ]
+        comptime steps = Steps(
+            F32 if i == 2 else BF16,
+            StaticString("none") if i == 2 else StaticString("gelu"),
+            backward=i == 1,
+            biased=True,
+            drops=True,
+            stores=True,
+            casts=i < 2,
+        )
         if name == String("fp8 ", i):
-            var epilogue, left, right = words.take[Steps](), words.take[Int](), words.take[Int]()
+            var epilogue, left, right = words.take[Epilogue[steps]](), words.take[Int](), words.take[Int]()
             var depth, d_bias, sums = words.take[Int](), words.take[Int](), words.take[Int]()
             comptime if hopper:
                 multiply_fp8[144 if i == 1 else 0](gpu, left, right, depth, epilogue, d_bias)
             else:
                 run_pass[F32](gpu, sums, epilogue)
-    comptime if not hopper:
+    comptime if hopper:
+        if name == "fp8 attention":
+            var problem = words.take[Attention]()
+            attend_and_cast[128, False, False, False, 0](gpu, problem, words.take[Cast](), 0)
+            var cast = words.take[Cast]()
+            attend_and_cast[128, False, False, True, 288](gpu, problem, cast, words.take[Int]())
+    else:
         if name == "fp8 cast":
-            var epilogue = words.take[Epilogue[BF16]]()
+            var epilogue = words.take[Cast]()
             cast_to_fp8[F32, 144](gpu, words.take[Int](), epilogue, words.take[Int]())
 
 

@@ -134,7 +134,7 @@ def test_the_matmuls_of_a_linear_layer_in_a_batch(launch, card, form):
     if card == "tiled":
         launch(f"tiled {form}", *arguments)
     else:
-        launch(f"matmul {form}", *arguments, card=card, threads=576 if card == "hopper" else 128)
+        launch(f"matmul {form}", *arguments, card=card, threads=768 if card == "hopper" else 128)
     product = left.double() @ right.double()
     memory.assert_matches([result], [product / 2 + 2 * added.double() if form else product + bias])
 
@@ -354,22 +354,27 @@ def fp8_results(memory, m, n):
     return [memory.empty(rows, columns // 2).view(torch.uint8) for rows, columns in ((m, n), (n, -(-m // 16) * 16))]
 
 
+def assert_is_transpose_of(values, transposed):
+    """The padding may be zeros of either sign."""
+    assert torch.equal(transposed.view(FP8).float(), F.pad(values.view(FP8).float().T, (0, -len(values) % 16)))
+
+
 def assert_is_cast_of(exact, state, values, transposed):
     """Each value is within half of e4m3's step, which is a sixteenth of itself or 2^-10."""
     scaled = (exact / state[0]).clamp(-448, 448)
     torch.testing.assert_close(values.view(FP8).double(), scaled, rtol=1 / 16 + 1e-4, atol=2**-10 + 1e-3)
-    assert torch.equal(transposed, F.pad(values.T, (0, -len(values) % 16)))
+    assert_is_transpose_of(values, transposed)
     assert float(state[1]) == pytest.approx(float(exact.abs().max()), rel=1e-4)
 
 
 @pytest.mark.parametrize("form", range(3), ids=["activation", "derivative", "add"])
 @pytest.mark.parametrize("card", ["hopper", "ampere"], ids=["fused", "as a pass"])
 def test_an_fp8_matmul_with_its_epilogue(launch, card, form):
-    """The rows fill no tile. The first form has two tiles across, and the last goes round the ring."""
-    (m, n, depth), memory = [(21, 272, 144), (139, 144, 144), (21, 16, 528)][form], Fenced(torch.bfloat16)
+    """The rows fill no tile. Only the second form has tiles that are not sampled, and the last goes round the ring."""
+    (m, n, depth), memory = [(37, 272, 144), (395, 144, 144), (37, 16, 784)][form], Fenced(torch.bfloat16)
     left, right = (memory.random(rows, depth).mul(30).to(FP8) for rows in (m, n))
     states, (dropout, keys) = [fp8_state(scale) for scale in (0.004, 0.0008, 0.01)], dropout_for((1, m), n)
-    sums = left.double() @ right.double().T
+    sums = (left.double() @ right.double().T).bfloat16().double()  # the epilogue reads them in bf16
     bias, d_bias, other = torch.randn(n), torch.zeros(n), memory.random(m, n)
     other, result = (
         (other.float(), memory.empty(m, n, dtype=torch.float32)) if form == 2 else (other, memory.empty(m, n))
@@ -377,7 +382,7 @@ def test_an_fp8_matmul_with_its_epilogue(launch, card, form):
     copies = [0, 0, 0] if form == 2 else [states[2], *fp8_results(memory, m, n)]
     epilogue = m, n, *states[:2], bias, other if form else 0, *keys, result, *copies, 0
     arguments = *epilogue, left, right, depth, d_bias if form == 1 else 0, sums.float()
-    launch(f"fp8 {form}", *arguments, card=card, threads=576 if card == "hopper" else 128)
+    launch(f"fp8 {form}", *arguments, card=card, threads=768 if card == "hopper" else 128)
 
     linear, (before,) = sums * 0.004 * 0.0008 + bias, leaves(other)
     (derivative,) = torch.autograd.grad(ACTIVATIONS["gelu"](before).sum(), before)
@@ -387,6 +392,30 @@ def test_an_fp8_matmul_with_its_epilogue(launch, card, form):
         assert_is_cast_of(exact, *copies)
     if (form, card) == (1, "hopper"):
         torch.testing.assert_close(d_bias.double(), exact.sum(0), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("time", [80, 21], ids=["in the kernels", "as a pass"])
+def test_the_attention_writes_its_output_and_its_packed_gradient_in_fp8(launch, time):
+    """A head fills only part of its second panel, and the last tile of a row ends where the next row starts."""
+    rows, heads, dim, memory = 2, 2, 72, Fenced(torch.bfloat16)
+    qkv, d_qkv = (make(rows, time, heads + 2, dim) for make in (memory.random, memory.empty))
+    gradient, output = memory.random(rows, time, heads, dim), memory.empty(rows, time, heads, dim)
+    inputs, gradients = (packed.split([heads, 1, 1], 2) for packed in (qkv, d_qkv))
+    log_sum_exp, d_bias = memory.empty(rows, heads, time, dtype=torch.float32), torch.zeros(4 * dim)
+    copies = [(fp8_state(0.02), *fp8_results(memory, rows * time, count * dim)) for count in (heads, heads + 2)]
+    casts = [word for copy in copies for word in (*copy[1].shape, *[0] * 8, *copy, 0)]
+    problem = rows, time, heads, 1, dim, log_sum_exp, 0, 0, 0, *strided(*inputs, output, *gradients, gradient), 0
+    launch("fp8 attention", *problem, *casts, d_bias, card="hopper", threads=256)
+
+    exact = leaves(*inputs)
+    expected = unfused_attention(*(tensor.transpose(1, 2) for tensor in exact), None, None).transpose(1, 2)
+    packed = torch.cat(torch.autograd.grad(expected, exact, gradient.double()), 2).view(rows * time, -1)
+    memory.assert_matches([output, d_bias], [expected.detach(), packed.sum(0)])
+    assert_is_cast_of(output.double().view(rows * time, -1), *copies[0])
+    state, values, transposed = copies[1]
+    torch.testing.assert_close(values.view(FP8).double() * 0.02, packed, rtol=1 / 16, atol=0.02)
+    assert_is_transpose_of(values, transposed)
+    assert float(state[1]) == pytest.approx(float(packed.abs().max()), rel=1e-2)
 
 
 def test_the_cast_to_fp8_rounds_as_pytorchs_and_counts_what_it_loses(launch):

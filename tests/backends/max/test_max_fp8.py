@@ -69,7 +69,7 @@ def test_the_rounding_of_each_copy_is_counted_once():
     training = trainer(random_weights(MODEL))
     training.step([BATCH], 1e-5)
     rounding = training.rounding()
-    assert len(rounding) == 11 * MODEL.layers
+    assert len(rounding) == 12 * MODEL.layers + 2
     assert all(found.flushed < 0.1 * found.values for found in rounding.values())
     assert rounding["blocks.1.mlp.up's input"].values == BATCH.inputs.numel() * MODEL.width
     assert not any(found.values for found in training.rounding().values())
@@ -83,11 +83,12 @@ def test_the_warm_up_that_claims_a_gpus_memory_changes_nothing(monkeypatch):
     assert trainer(random_weights(MODEL)).step([BATCH], 1e-3) == expected
 
 
-def test_the_memory_plan_counts_both_fp8_copies_of_the_blocks_matrices():
+def test_the_memory_plan_counts_both_fp8_copies_of_every_matrix():
     fp8, bf16 = (create_backend("max", open_device("cpu"), precision) for precision in ("fp8", "bf16"))
     weights = random_weights(MODEL).items()
     matrices = sum(weight.numel() for name, weight in weights if name.startswith("blocks.") and weight.ndim == 2)
-    assert fp8.state_bytes(MODEL, OptimizerConfig()) - bf16.state_bytes(MODEL, OptimizerConfig()) == 2 * matrices
+    added = fp8.state_bytes(MODEL, OptimizerConfig()) - bf16.state_bytes(MODEL, OptimizerConfig())
+    assert added == 2 * (matrices + 128 * MODEL.width)  # the head's 101 rows are padded
     assert fp8.activation_bytes(MODEL, checkpointing=False) > 0
 
 
@@ -101,10 +102,10 @@ def test_it_pretrains_and_fine_tunes_from_the_command_line(cli):
 def test_a_scale_rises_at_once_falls_slowly_and_ignores_a_bad_step():
     scales = Scales(replace(MODEL, layers=1), torch.device("cpu"))
     scales.settle()
-    scales.amax[0, :, 0] = torch.tensor([4480, 112, 1e-3, torch.nan])
+    scales.amax[:4, 0] = torch.tensor([4480, 112, 1e-3, torch.nan])
     assert scales.check_fit()
     scales.rescale()
-    assert scales.scale[0, :, 0].tolist() == pytest.approx([20, 0.9, 2e-3 / 448, 1])
+    assert scales.scale[:4, 0].tolist() == pytest.approx([20, 0.9, 2e-3 / 448, 1])
 
 
 @pytest.mark.exhaustive
