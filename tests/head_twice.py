@@ -15,5 +15,5 @@ class HeadTwiceBuild(TrainingBuild):
 
         module, package = super().graphs(device, scratch)
         (head,) = (program for program in self.programs() if program.name == "head")
-        add_graph(module, replace(head, name="ours"), device, "mojo")
+        add_graph(module, replace(head, name="ours"), device, "mojo", self.host_inputs)
         return module, package

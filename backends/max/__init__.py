@@ -235,8 +235,10 @@ class MaxBackend(Backend):
         torch_bytes = 18 * count + self._fp8_weight_bytes(config) if work == "train" else 4 * count
         size_memory_pool(self.device, self._captures(config), torch_bytes)
         runtime, build = Runtime(self._compiled(config, work), self.device), self.build_for(config, work)
-        if build.takes_users:
-            runtime.use_kernels(self.users.entry_points(self.users_libraries(config.head_dim)))
+        if "overwrites" in build.host_inputs:
+            runtime.set_host_input("overwrites", torch.zeros(1, dtype=torch.int64, device="cpu"))
+        if "users" in build.host_inputs:
+            runtime.set_host_input("users", self.users.entry_points(self.users_libraries(config.head_dim)))
         return runtime
 
     def _muon_runtime(self, spec: TrainerSpec) -> "Runtime | None":

@@ -61,7 +61,7 @@ class TritonBackend(Backend):
         # Only matmuls run in FP8. Everything else runs in the `base` precision.
         self.base = choose_precision(device, ("bf16" if device.is_gpu else "fp32") if precision == "fp8" else precision)
         self.precision = "fp8" if precision == "fp8" else self.base
-        self.all_fp8 = options.all_fp8
+        self.all_fp8 = options.all_fp8 and precision == "fp8"
         self.captured = captures(options.capture, device)
         self._whole_model_of: dict[ModelConfig, ModelConfig] = {}
         self._is_short_of_memory: dict[ModelConfig, bool] = {}
@@ -108,9 +108,6 @@ class TritonBackend(Backend):
         for key, precisions in (("stream_bits", ("bf16", "fp16", "fp8")), ("moment_bits", ("bf16", "fp8"))):
             if work == "train" and getattr(self.options, key) == 16 and self.precision not in precisions:
                 raise UnsupportedError(f"backend.{key}=16 is coarser than {self.precision}. Use precision=bf16.")
-        for key in ("all_fp8", "fused_casts"):
-            if work == "train" and getattr(self.options, key) and self.precision != "fp8":
-                raise UnsupportedError(f"backend.{key} is for training in FP8. Set precision=fp8, or unset it.")
         if config.lora_rank and work == "decode":
             raise UnsupportedError("backend=triton decodes an adapter only once it is merged. Unset model.lora_rank.")
         if config.lora_rank and work == "train" and self.precision == "fp8":
@@ -132,6 +129,16 @@ class TritonBackend(Backend):
         from tenfold.backends.triton.matmuls import Matmuls
 
         return Matmuls(self.options.matmul, self._choices, self.base == "tf32")
+
+    @cached_property
+    def _fused_mlp(self) -> str:
+        """Return `backend.fused_mlp`, but "never" where timing is pointless: on Hopper, cuBLAS wins by a wide margin."""
+        if self.options.fused_mlp != "auto":
+            return self.options.fused_mlp
+        from tenfold.backends.triton.kernels.launch import amd_card
+
+        is_timed = self._choices and (amd_card() or torch.cuda.get_device_capability(self.device.torch)[0] != 9)
+        return "auto" if is_timed else "never"
 
     def attention(self, config: ModelConfig) -> tuple[str, Attend]:
         """Return the name of the attention kernel that trains this model, and the kernel."""
@@ -162,10 +169,8 @@ class TritonBackend(Backend):
                 notes.append(f"16-bit {narrow}")
             if self.all_fp8:
                 notes.append("the head and the layer after attention in FP8")
-            if self.options.fused_casts:
-                notes.append("casts in the update")
-            if self.options.fused_mlp != "never":
-                is_timed = self.options.fused_mlp == "auto" and not self.interpreted
+            if self._fused_mlp != "never":
+                is_timed = self._fused_mlp == "auto"
                 notes.append("the faster of a fused and a separate activation" if is_timed else "a fused activation")
             if self._recomputes(config):
                 notes.append("recomputing")
@@ -220,7 +225,6 @@ class TritonBackend(Backend):
             self._moment_dtype,
             by_symmetry,
             clears=False,
-            writes_fp8=self.options.fused_casts,
         )
         if config.lora_rank:
             model = lower_for_lora(config, state.weights, optimizer, self._matmuls, self.attention(config)[1])
@@ -229,7 +233,7 @@ class TritonBackend(Backend):
         recomputes = self._recomputes(config) and not spec.activation_checkpointing
         assert isinstance(model.ops, TritonOperations)
         model.ops = replace(
-            model.ops, stream_dtype=self._stream_dtype, recomputes_inputs=recomputes, fused_mlp=self.options.fused_mlp
+            model.ops, stream_dtype=self._stream_dtype, recomputes_inputs=recomputes, fused_mlp=self._fused_mlp
         )
         model = model.recomputing() if spec.activation_checkpointing else model
         style = StepStyle(captured=self.captured)

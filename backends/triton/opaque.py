@@ -60,8 +60,8 @@ class TritonOpaqueBackend(OpaqueBackend):
             )
         if 16 in (self.base.options.stream_bits, self.base.options.moment_bits) or self.base.options.recompute:
             raise UnsupportedError("For an opaque model, unset backend.stream_bits, moment_bits and recompute.")
-        if self.base.options.all_fp8 or self.base.options.fused_casts or self.base.options.fused_mlp != "never":
-            raise UnsupportedError("For an opaque model, unset backend.all_fp8, fused_casts and fused_mlp.")
+        if self.base.options.fused_mlp == "always":
+            raise UnsupportedError("For an opaque model, unset backend.fused_mlp.")
         super().check(work)
 
     def _describe_update(self) -> str:

@@ -19,7 +19,7 @@ class FlatOptimizer:
     """AdamW and Muon on the Triton kernels.
 
     `by_symmetry` runs Muon's matmuls on the symmetric kernel, and `clears` zeroes the gradients during the update.
-    With `writes_fp8`, the update writes the weights' FP8 copies, which otherwise take a pass of their own.
+    With `scales`, the update also writes the weights' FP8 copies.
     """
 
     def __init__(
@@ -33,10 +33,8 @@ class FlatOptimizer:
         moment_dtype: torch.dtype = torch.float32,
         by_symmetry: bool = False,
         clears: bool = True,
-        writes_fp8: bool = False,
     ) -> None:
         self.config, self.scales, self.by_symmetry, self.clears = config, scales, by_symmetry, clears
-        self.writes_fp8 = writes_fp8
         self._controls = torch.zeros(5, device=device)
         self.updates = torch.tensor(float(state.updates), dtype=torch.float64, device=device)
         self.betas = torch.tensor([config.beta1, config.beta2], dtype=torch.float64, device=device)
@@ -88,13 +86,11 @@ class FlatOptimizer:
         for group, (*state, cast) in self.stacks.items():
             copy, in_fp8 = None if cast is state[0] else cast, self._fp8_matrices(cast)
             muon_step(state, copy, self._controls, group, self.config, self.by_symmetry, self.clears, in_fp8)
-        if self.scales and not self.writes_fp8:
-            self.scales.cast_weights()
 
     def _fp8_matrices(self, casts: Tensor) -> list[Fp8Matrix]:
         """Return the matrices in this flat buffer whose FP8 copies the update writes."""
         return [
             Fp8Matrix(int(cast.storage_offset()), cast, layer.weight, layer.transposed)
-            for cast, layer in (self.scales.weights if self.scales and self.writes_fp8 else ())
+            for cast, layer in (self.scales.weights if self.scales else ())
             if cast.untyped_storage().data_ptr() == casts.data_ptr()
         ]

@@ -15,10 +15,8 @@ class Options:
     stream_bits: int = 32  # the size of the residual stream and its gradient in training
     moment_bits: int = 32
     recompute: bool | None = None  # recompute norms and activations; if unset, only where memory is short
-    # These three have been compiled, but never run on a GPU.
-    all_fp8: bool = False  # in FP8, the head and the layer after attention run in it too
-    fused_casts: bool = False  # in FP8, the update writes the weights' copies
-    fused_mlp: str = "never"  # the activation runs in the matmuls' epilogues: never, always, or where that is faster
+    all_fp8: bool = True  # in FP8, the head and the layer after attention run in it too
+    fused_mlp: str = "auto"  # the activation runs in the matmuls' epilogues: never, always, or where that is faster
 
     def __post_init__(self) -> None:
         require_choice("backend.attention", self.attention, ("auto", "triton", "mojo", *PYTORCH_FUSED))

@@ -6,6 +6,5 @@ int8: false # weights, for decoding
 stream_bits: 32 # or 16: the residual stream in training
 moment_bits: 32 # or 16: the optimiser's moments
 recompute: null # norms and activations, in the backward pass; unset: where memory is short
-all_fp8: false # in FP8: the head and the layer after attention too
-fused_casts: false # in FP8: the update writes the weights' FP8 copies
-fused_mlp: never # the activation in the matmuls' epilogues: always, or auto for where that is faster
+all_fp8: true # in FP8: the head and the layer after attention too
+fused_mlp: auto # the activation in the matmuls' epilogues: always, never, or auto for where that is faster

@@ -5,12 +5,11 @@ cells:
   gpu:
     # 31M parameters, and 159M tokens: 5.05 for each. Prepare at least 40M tokens, with data.vocab_size=12288.
     all: >-
-      stage=pretrain backend=triton recipe=fast model.layers=6 model.width=512 model.vocab_size=12288
+      stage=pretrain recipe=fast model.layers=6 model.width=512 model.vocab_size=12288
       train.tokens_per_step=32768 train.steps=4850 train.eval_every=1000 train.eval_steps=32 train.save=false
     each:
-      - precision=bf16 seed=0,1
-      - precision=fp8
-      - precision=fp8 backend.all_fp8=true
+      - backend=triton precision=bf16 seed=0,1
+      - backend=triton,max precision=fp8
   cpu: # FP8 trains only on a GPU. This checks the same settings in Triton's interpreter.
     all: stage=verify backend=triton precision=fp8 model=tiny model.layers=1 model.context=32
     each:

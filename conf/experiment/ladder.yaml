@@ -17,17 +17,9 @@ cells:
       - rung="9 FP8" backend=triton precision=fp8 sweep.cold_start=true
       # Beside the ladder: attention alone in Mojo, and the whole model in MAX.
       - backend=compile,triton backend.attention=mojo
-      - backend=max precision=bf16,fp8
-      - backend=max precision=fp8 backend.matmul=mojo
-      # Beside FP8: each key that is off until it has been measured, and then all of them. Stock PyTorch's FP8 joins
-      # with `python -m tenfold.experiments.benchmarks.peer 314m precision=fp8 comparison=NAME`.
       - backend=triton precision=fp8 backend.attention=mojo
-      - backend=triton precision=fp8 backend.all_fp8=true
-      - backend=triton precision=fp8 backend.fused_casts=true
-      - backend=triton precision=bf16,fp8 backend.fused_mlp=auto
-      - >-
-        backend=triton precision=fp8 backend.attention=mojo backend.all_fp8=true backend.fused_casts=true
-        backend.fused_mlp=auto
+      - backend=max precision=bf16,fp8
+      # Stock PyTorch's FP8 joins with `python -m tenfold.experiments.benchmarks.peer 314m precision=fp8 comparison=NAME`.
       - backend=naive variant=again # shows the machine's drift
   cpu:
     all: stage=pretrain model=14m train.tokens_per_step=2048 train.steps=40 train.benchmark_seconds=20

@@ -7,7 +7,7 @@ cells:
     each:
       - backend=naive,eager,compile,triton,max
       - backend=naive precision=bf16
-      - backend=triton precision=fp8
+      - backend=triton,max precision=fp8
   cpu:
     all: stage=profile model=14m train.tokens_per_step=2048
     each:

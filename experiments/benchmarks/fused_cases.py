@@ -148,7 +148,7 @@ class Update(FusedCase):
 
     def forward(self, state: Tensor, controls: Tensor, like: Tensor) -> Tensors:
         weight, moments = adamw(state[0], state[1] / controls[1], (state[2], state[3]), controls[0], 3, self.rule)
-        return torch.stack([weight, torch.zeros_like(weight), *moments]), weight.to(like.dtype)
+        return torch.stack([weight, state[1], *moments]), weight.to(like.dtype)
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 Usage: python -m tenfold.experiments.benchmarks.lora_peer SHAPE QA_FILE [TOKENIZER] [--memory-gib 14] [OPTION ...]
 
-It needs `tenfold[peers]`. A speed counts the tokens of the examples, and not their padding.
+It needs `tenfold[peers]`, unless `--alone` leaves peft out. A speed counts the tokens of the examples, and not their padding.
 """
 
 import argparse
+import math
 import sys
 import time
 import zlib
@@ -88,15 +89,16 @@ class _Run(NamedTuple):
     peak_gib: float
 
 
-def random_weights(config: ModelConfig) -> Weights:
+def random_weights(config: ModelConfig, device: Device) -> Weights:
     """Return weights that bf16 holds exactly, so both sides get the same. The adapters are not zero, and so count."""
     shapes = parameter_shapes(config)
 
     def read(name: str) -> Tensor:
         if len(shapes[name]) == 1:
             return torch.full(shapes[name], 0.0 if name.endswith("bias") else 1.0)
-        values = torch.randn(shapes[name], generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-        values = values.mul_(shapes[name][1] ** -0.5).bfloat16()
+        generator = torch.Generator(device.torch).manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(shapes[name], generator=generator, dtype=torch.bfloat16, device=device.torch)
+        values = values.mul_(shapes[name][1] ** -0.5).cpu()
         return values.float() if is_adapter(name) else values
 
     return LazyWeights(shapes, read)
@@ -109,23 +111,27 @@ def _our_step(backend: Backend, config: ModelConfig, data: LengthBuckets) -> _St
             result = run_gate(backend, config, "train", quick=True, shapes=attempt.shapes.all)
             require(result.passed, f"backend={backend.name} fails the gate:\n{result.table()}")
             backend.device.reset_peak()
-            fitted = attempt.build(TrainState(random_weights(config)), seed=0, check_replay=True)
+            fitted = attempt.build(TrainState(random_weights(config, backend.device)), seed=0, check_replay=True)
             break
     return lambda rows: fitted.trainer.step(fitted.shapes.batches([rows]), _LEARNING_RATE).loss
 
 
 class _PeftTrainer:
-    """A trainer as a careful user of peft would write it: a 16-bit base, SDPA, fused AdamW and torch.compile."""
+    """A trainer as a careful user of peft would write it: a 16-bit base, SDPA, fused AdamW and torch.compile.
+
+    Each block is compiled by itself, as on backend=compile. The whole model would take minutes for each shape.
+    """
 
     def __init__(self, config: ModelConfig, device: Device, precision: str) -> None:
         import peft
         import transformers
 
-        weights, plain = random_weights(config), replace(config, lora_rank=0)
+        weights, plain = random_weights(config, device), replace(config, lora_rank=0)
         their_config, tensors = as_transformers(plain, weights)
-        base = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**their_config, use_cache=False), dtype=DTYPES[precision]
-        )
+        with device.torch:
+            base = transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.for_model(**their_config, use_cache=False), dtype=DTYPES[precision]
+            )
         base.load_state_dict(tensors, strict=not config.tied_embeddings)
         lora_config, adapter = as_peft(plain, {name: weights[name] for name in adapter_shapes(config)}, None)
         self.model = peft.get_peft_model(base, peft.LoraConfig(**lora_config | {"inference_mode": False}))
@@ -135,9 +141,9 @@ class _PeftTrainer:
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         betas, decay = (self.rule.beta1, self.rule.beta2), self.rule.weight_decay
         self.optimizer = torch.optim.AdamW(self.trained, _LEARNING_RATE, betas, weight_decay=decay, fused=True)
-        self.loss: Any = torch.compile(
-            lambda x, y: summed_cross_entropy(self.model(input_ids=x).logits, y), dynamic=False
-        )
+        for block in base.model.layers:
+            block.compile(dynamic=False)
+        self.loss: Any = torch.compile(summed_cross_entropy, dynamic=False)
         self.shapes: dict[int, Shape] = {}
 
     def fit(self, steps: Sequence[Shape]) -> None:
@@ -164,7 +170,8 @@ class _PeftTrainer:
 
     def _summed_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with self.device.autocast(self.precision), compiler_settings():
-            return self.loss(*(part.to(self.device.torch, copy=True) for part in (inputs, targets)))
+            inputs, targets = (part.to(self.device.torch, copy=True) for part in (inputs, targets))
+            return self.loss(self.model(input_ids=inputs).logits, targets)
 
     def step(self, rows: Rows) -> float:
         batches, losses = micro_batches(rows.rows, self.shapes[rows.length]), []
@@ -198,6 +205,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("shape", choices=[*SHAPES, _TINY.name])
     parser.add_argument("qa_file", type=Path)
     parser.add_argument("tokenizer", nargs="?", help="as data.tokenizer; unset: the workdir's current one")
+    parser.add_argument("--alone", action="store_true")
     parser.add_argument("--memory-gib", type=float)
     parser.add_argument("--tokens-per-step", type=int)
     for name, default in {"rank": 16, "steps": 40, "backend": "triton", "device": "auto"}.items():
@@ -209,7 +217,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def main(*arguments: str) -> int:
     """Time both sides, and save a record of each. peft counts as correct if its first losses match ours."""
-    given, version = _parse(arguments), version_of("peft")
+    given = _parse(arguments)
+    version = "" if given.alone else version_of("peft")
     require(min(given.rank, given.steps) > 0, "--rank and --steps must be above 0.")
     backend = create_backend(given.backend, open_device(given.device, given.memory_gib))
     require(not backend.interpreted, "An interpreter's speed means nothing. On a CPU, use --backend compile or eager.")
@@ -242,8 +251,10 @@ def main(*arguments: str) -> int:
         say(f"{name} trains {config.name} at {rate}: {record.status}.")
 
     ours = _timed(_our_step(backend, config, data), steps, device)
+    require(all(map(math.isfinite, ours.losses)), f"backend={backend.name} gave a loss that is not finite.")
     report(backend.name, backend.provider(config, "train"), ours, True, "quick")
-    device.release()
+    if given.alone:
+        return 0
     device.reset_peak()
     theirs = _timed(_peft_step(config, data, device, backend.precision), steps, device)
     pairs = list(zip(theirs.losses, ours.losses, strict=True))[:_CHECKED_STEPS]

@@ -44,7 +44,7 @@ def _loss(case: cases.Loss, logits: Tensor, targets: Tensor, loss_weight: Tensor
 
 def _update(case: cases.Update, state: Tensor, controls: Tensor, like: Tensor) -> Tensors:
     state, cast = state.clone(), like.new_empty(case.rows, case.columns)
-    adamw_step(list(state), cast, controls, case.rule.weight_decay, case.rule)
+    adamw_step(list(state), cast, controls, case.rule.weight_decay, case.rule, clears=False)
     return state, cast
 
 

@@ -33,8 +33,8 @@ class CallerBuild(ProgramBuild):
     sources = (*ProgramBuild.sources, "experiments/benchmarks/users_contenders.py")
 
     @property
-    def takes_users(self) -> bool:
-        return True
+    def host_inputs(self) -> list[str]:
+        return ["users"]
 
     def programs(self) -> list[Program]:
         inputs = [Input((1,)), Input(("words",), torch.int64, on_host=True)]
@@ -62,7 +62,7 @@ def users_contenders(backend: MaxBackend, cases: Sequence[Case], head_dim: int) 
     from tenfold.backends.max.running.runtime import Runtime
 
     run = Runtime(paths[-1], backend.device)
-    run.use_kernels(backend.users.entry_points(backend.users_libraries(head_dim)))
+    run.set_host_input("users", backend.users.entry_points(backend.users_libraries(head_dim)))
     if backend.users.gemm and not backend.users.reads_transposed:
         say(
             "The times of your GEMM in the forward matmul and the weight gradient include a transposed copy of one "

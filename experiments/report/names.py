@@ -15,10 +15,10 @@ _OPTIONS = {
     "fuse_attention": "fused attention",
     "stream_bits=16": "a 16-bit residual stream",
     "moment_bits=16": "16-bit moments",
-    "all_fp8": "the head in FP8",
-    "fused_mlp=auto": "the MLP's fused matmuls where they win",
+    "all_fp8=False": "the head in bf16",
+    "fused_mlp=never": "a separate activation",
     "fused_mlp=always": "the MLP's fused matmuls",
-    "fused_casts": "casts in the update",
+    "matmul=vendor": "the vendor's matmuls",
     "opaque": "the model unrecognised",
     "int8": "int8 weights",
 }

@@ -132,7 +132,6 @@ def test_the_interpreter_verifies_and_reports_no_speed(cli):
         ("precision=fp8 backend=eager", "Only backend=triton"),
         ("precision=fp32 backend.moment_bits=16", "coarser than fp32"),
         ("backend.stream_bits=8", "must be 16 or 32"),
-        ("backend.all_fp8=true", "Set precision=fp8"),
         ("backend.fused_mlp=sometimes", "never, auto, always"),
         ("precision=tf32", "no TF32"),
         ("backend.attention=triton model.width=256 model.heads=1", "at most 128"),

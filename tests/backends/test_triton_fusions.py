@@ -24,7 +24,7 @@ from tenfold.backends.triton.scaling import Scales, fp8_formats
 
 pytestmark = pytest.mark.slow
 every_device = pytest.mark.parametrize("device", DEVICES)
-EVERY_KEY = {"all_fp8": True, "fused_casts": True, "fused_mlp": "always"}
+FUSED_MLP = {"fused_mlp": "always"}
 ONE_LAYER, SHAPE = replace(GPT2_STYLE, layers=1), Shape(4, 24)
 GATED = replace(LLAMA_STYLE, layers=1, bias=True, mlp_dropout=0.1)
 
@@ -42,10 +42,11 @@ def exhaustive(*values):
 @pytest.mark.parametrize(
     ("precision", "config", "options", "settings"),
     [
-        ("fp8", replace(VASWANI_STYLE, layers=1), EVERY_KEY | {"recompute": True}, {"matrices": "muon"}),
+        ("fp8", replace(VASWANI_STYLE, layers=1), FUSED_MLP | {"recompute": True}, {"matrices": "muon"}),
         ("fp32", GATED, {"fused_mlp": "always"}, {"activation_checkpointing": True}),
-        exhaustive("fp8", replace(GPT2_STYLE, width=64), EVERY_KEY, {"activation_checkpointing": True}),
-        exhaustive("fp8", GATED, EVERY_KEY, {"shapes": [Shape(3, 23)]}),
+        exhaustive("fp8", replace(GPT2_STYLE, width=64), FUSED_MLP, {"activation_checkpointing": True}),
+        exhaustive("fp8", GATED, FUSED_MLP, {"shapes": [Shape(3, 23)]}),
+        exhaustive("fp8", GATED, {"all_fp8": False}, {}),
         exhaustive("fp16", GATED, {"fused_mlp": "always", "recompute": True}, {}),
     ],
 )
@@ -60,9 +61,9 @@ def test_the_keys_pass_the_gate(device, precision, config, options, settings, mo
 @pytest.mark.parametrize(
     ("precision", "options"),
     [
-        *(("fp8", {key: value}) for key, value in EVERY_KEY.items()),
-        *(("bf16", {"fused_mlp": choice}) for choice in ("auto", "always")),
-        pytest.param("fp8", EVERY_KEY | {"attention": "mojo"}, marks=needs_max),
+        *(("fp8", options) for options in ({}, {"all_fp8": False}, FUSED_MLP)),
+        ("bf16", FUSED_MLP),
+        pytest.param("fp8", {"attention": "mojo"}, marks=needs_max),
     ],
     ids=str,
 )
@@ -75,13 +76,13 @@ def test_each_key_passes_the_gate_at_full_width(preset, precision, options):
 @needs_max
 @pytest.mark.exhaustive
 def test_the_mojo_attention_serves_a_run_in_fp8():
-    result = gate("cpu", "fp8", ONE_LAYER, {"attention": "mojo", "all_fp8": True})
+    result = gate("cpu", "fp8", ONE_LAYER, {"attention": "mojo"})
     assert result.passed, result.table()
 
 
 @every_device
 def test_all_fp8_leaves_no_matmul_of_a_training_step_in_16_bits(device, monkeypatch):
-    backend = create_backend("triton", open_device(device), "fp8", all_fp8=True, capture=False)
+    backend = create_backend("triton", open_device(device), "fp8", capture=False)
     trainer = backend.trainer(ONE_LAYER, TrainState(random_weights(ONE_LAYER)), TrainerSpec((SHAPE,)))
     monkeypatch.setattr("tenfold.backends.triton.matmuls.Matmuls.__call__", lambda *_, **__: pytest.fail("16 bits"))
     trainer.step([Batch(*torch.randint(101, (2, *SHAPE), generator=torch.Generator().manual_seed(0)))], 1e-5)
@@ -132,8 +133,9 @@ def test_timing_the_mlps_kernels_changes_no_gradient_and_the_winner_runs(precisi
             launched.clear()
             return winner
 
-    def step(**options):
-        backend = create_backend("triton", open_device("cpu"), precision, matmul="vendor", **options)
+    def step(fused_mlp):
+        backend = create_backend("triton", open_device("cpu"), precision, matmul="vendor")
+        backend._fused_mlp = fused_mlp
         backend._matmuls = replace(backend._matmuls, choices=Race())
         trainer = backend.trainer(ONE_LAYER, TrainState(random_weights(ONE_LAYER)), TrainerSpec((Shape(1, 16),)))
         trainer.step([Batch(*torch.randint(101, (2, 1, 16), generator=torch.Generator().manual_seed(0)))], 0.0)
@@ -144,7 +146,7 @@ def test_timing_the_mlps_kernels_changes_no_gradient_and_the_winner_runs(precisi
         mlp_kernels, "launch", lambda *a, **named: (launched.append(named["ROWS"]), launch(*a, **named))
     )
     monkeypatch.setattr(mlp, "seconds_of", lambda work: (work(), 0.0)[1])
-    torch.testing.assert_close(step(fused_mlp="auto"), step(), rtol=1e-4, atol=1e-7)
+    torch.testing.assert_close(step("auto"), step("never"), rtol=1e-4, atol=1e-7)
     assert launched == ([] if winner == "separate" else [64])
 
 
@@ -154,10 +156,10 @@ def test_the_update_writes_the_same_fp8_copies_as_a_separate_pass_also_when_it_i
     config, opened = replace(ONE_LAYER, width=80, vocab_size=16), open_device(device)
     dtype = torch.bfloat16 if opened.is_gpu else torch.float16
 
-    def copies(writes_fp8):
+    def copies(casts_again):
         scales, state = Scales(4, fp8_formats(opened), opened), TrainState(random_weights(config))
-        rule, settings = OptimizerConfig(matrices=matrices), {"clears": False, "writes_fp8": writes_fp8}
-        optimizer = FlatOptimizer(config, state, rule, dtype, opened.torch, scales, **settings)
+        rule = OptimizerConfig(matrices=matrices)
+        optimizer = FlatOptimizer(config, state, rule, dtype, opened.torch, scales, clears=False)
         names = "blocks.0.attention.qkv.weight", "blocks.0.mlp.down.weight"
         layers = [scales.add_layer(optimizer.padded["cast"][name], False, False) for name in names]
         scales.requires_fit.fill_(False)
@@ -165,6 +167,8 @@ def test_the_update_writes_the_same_fp8_copies_as_a_separate_pass_also_when_it_i
             optimizer.gradients[name].copy_(gradient)
         for loss_scale in (1.0, torch.nan):
             optimizer.update(*torch.tensor([0.1, loss_scale], device=opened.torch))
+            if casts_again:
+                scales.cast_weights()
             tensors = [tensor for layer in layers for tensor in (layer.weight.values, layer.transposed)]
             yield [tensor.to("cpu", copy=True).float() for tensor in (*tensors, *optimizer.padded["cast"].values())]
 

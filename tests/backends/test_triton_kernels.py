@@ -316,10 +316,9 @@ def test_the_kernels_behind_keys_compile_for_the_card(card, config, precision, t
 
 def check_fusions_compiled(card, config, precision, tiling):
     pytest.MonkeyPatch().setattr("tenfold.backends.triton.mlp.Mlp._fastest", lambda *_: tiling)
-    in_fp8 = precision == "fp8"
-    variants = launch_variants(card, config, precision, fused_mlp="always", all_fp8=in_fp8, fused_casts=in_fp8)
+    variants = launch_variants(card, config, precision, fused_mlp="always")
     kernels = [mlp._matmul_activation, mlp._matmul_derivative]
-    if in_fp8 and tiling == 0:
+    if precision == "fp8" and tiling == 0:
         kernels += [optimizer._adamw_casting, optimizer._muon_casting, loss._loss]
     for kernel in kernels:
         check_launch(card, precision, *variants[kernel][0])

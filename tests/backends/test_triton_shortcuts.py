@@ -16,7 +16,7 @@ from tenfold.model.operations import CappedHead, summed_cross_entropy
 pytestmark = [needs_triton, pytest.mark.slow]
 SHORTCUTS = {"value_embeddings": 1, "embedding_skip": True, "previous_token": True, "logit_cap": 2.0}
 SHARING = replace(SHORTCUT_STYLE, layers=2, value_embeddings=1, padding_token=3, vocab_size=12)
-EVERY_FP8_KEY = {"all_fp8": True, "fused_casts": True, "fused_mlp": "always"}
+FUSED_MLP = {"fused_mlp": "always"}
 
 
 def exhaustive(*values):
@@ -30,7 +30,7 @@ def exhaustive(*values):
         ("train", "fp32", SHARING, {"recompute": True}, False),
         exhaustive("train", "fp32", replace(VASWANI_STYLE, **SHORTCUTS), {}, True),
         exhaustive("train", "fp16", SHARING, {"stream_bits": 16}, False),
-        exhaustive("train", "fp8", replace(SHORTCUT_STYLE, layers=2, width=64), EVERY_FP8_KEY, False),
+        exhaustive("train", "fp8", replace(SHORTCUT_STYLE, layers=2, width=64), FUSED_MLP, False),
         exhaustive("train", "fp32", replace(SHARING, lora_rank=2), {}, False),
         exhaustive("decode", "fp16", replace(VASWANI_STYLE, **SHORTCUTS), {}, False),
         exhaustive("decode", "fp32", SHORTCUT_STYLE, {"int8": True}, False),

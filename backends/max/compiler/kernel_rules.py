@@ -1,8 +1,8 @@
 """The rule for every operation in `traces/schemas.py`, which is to call the Mojo operation of the same name."""
 
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from max.dtype import DType
@@ -16,11 +16,27 @@ _WITH_MATMULS = (
     *(ours.linear, ours.linear_backward, ours.fp8_matmul, ours.head_loss, ours.fp8_head_loss),
     *(ours.norm_linear, ours.add_linear, ours.muon),
 )
-# These take the entry points of a user's own kernels as their last input.
-_WITH_USERS_KERNELS = (
-    *(ours.linear, ours.linear_backward, ours.head_loss),
-    *(ours.packed_attention, ours.packed_attention_backward, ours.users_kernel),
-)
+
+
+class HostInput(NamedTuple):
+    """A few words in the host's memory, which every graph of a build takes after its traced inputs."""
+
+    words: int
+    operations: tuple[Any, ...]  # these take it after their declared arguments, in the order of `HOST_INPUTS`
+
+
+HOST_INPUTS = {
+    # If this is set, a matmul for a weight's gradient replaces that gradient, and does not add to it.
+    "overwrites": HostInput(1, (ours.linear_backward, ours.fp8_matmul, ours.head_loss, ours.fp8_head_loss)),
+    # These are the entry points of a user's own kernels.
+    "users": HostInput(
+        3,
+        (
+            *(ours.linear, ours.linear_backward, ours.head_loss),
+            *(ours.packed_attention, ours.packed_attention_backward, ours.users_kernel),
+        ),
+    ),
+}
 
 
 def _is_written(argument: Any) -> bool:
@@ -50,7 +66,7 @@ def call_kernel(
     results: Sequence[TensorType],
     device: DeviceRef,
     vendor: bool,
-    users_kernels: TensorValue | None,
+    host_inputs: Mapping[str, TensorValue],
 ) -> list[TensorValue]:
     tensors, parameters = [], {"vendor": vendor} if operation.overloadpacket in _WITH_MATMULS else {}
     for argument, value in zip(operation._schema.arguments, arguments, strict=True):
@@ -62,7 +78,8 @@ def call_kernel(
             tensors.append(ops.buffer_create(BufferType(DType.float32, ABSENT, device)))
         else:
             tensors.append(_absent(device))
-    if operation.overloadpacket in _WITH_USERS_KERNELS:
-        tensors.append(_absent(device) if users_kernels is None else users_kernels)
+    for name, host_input in HOST_INPUTS.items():
+        if operation.overloadpacket in host_input.operations:
+            tensors.append(host_inputs[name] if name in host_inputs else _absent(device))
     call = ops.inplace_custom if any(map(_is_written, operation._schema.arguments)) else ops.custom
     return [result.tensor for result in call(f"tenfold_{operation._opname}", device, tensors, results, parameters)]

@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tenfold.backends.max.compiler.gpu_rules import add_weight_gradient, column_sums, vendor_matmul
-from tenfold.backends.max.compiler.kernel_rules import call_kernel, written_by
+from tenfold.backends.max.compiler.kernel_rules import HOST_INPUTS, call_kernel, written_by
 from tenfold.backends.max.compiler.opaque_rules import OPAQUE_RULES
 from tenfold.backends.max.compiler.package import KERNELS, packaged
 from tenfold.backends.max.compiler.rules import DTYPES, MOJO_RULES, RULES, Result, mojo_matmul, ours
@@ -30,11 +30,11 @@ def missing_rules(programs: Sequence[Program]) -> list[str]:
     return sorted(map(str, used - _ALL_RULES.keys() - KERNEL_OPERATIONS))
 
 
-def lower(programs: Sequence[Program], device: DeviceRef, matmul: str, takes_users: bool = False) -> Module:
+def lower(programs: Sequence[Program], device: DeviceRef, matmul: str, host_inputs: Sequence[str] = ()) -> Module:
     """Return a module with a graph for each program.
 
     `matmul` is "graph" for MAX's own, "mojo" for ours, or "vendor" for BLAS. On a GPU, the last two also use our
-    column sums. With `takes_users`, each graph has one more input: the entry points of a user's own kernels.
+    column sums. `host_inputs` names those of `HOST_INPUTS` that each graph takes last.
     """
     if missing := missing_rules(programs):
         raise UnsupportedError(
@@ -43,7 +43,7 @@ def lower(programs: Sequence[Program], device: DeviceRef, matmul: str, takes_use
         )
     module = Module()
     for program in programs:
-        add_graph(module, program, device, matmul, takes_users)
+        add_graph(module, program, device, matmul, host_inputs)
     return module
 
 
@@ -58,7 +58,7 @@ def _result(program: Program, node: Node, device: DeviceRef, index: int = 0) -> 
     return Result(shape, DTYPES[value.dtype], DeviceRef.CPU() if node.meta.get("on_host") else device)
 
 
-def add_graph(module: Module, program: Program, device: DeviceRef, matmul: str, takes_users: bool = False) -> None:
+def add_graph(module: Module, program: Program, device: DeviceRef, matmul: str, host_inputs: Sequence[str] = ()) -> None:
     nodes, mojo_kernels, vendor = program.nodes(), matmul != "graph", matmul == "vendor"
     written = {tensor for node in nodes for tensor in written_by(node)}
     written |= {node.all_input_nodes[0] for node in nodes if node.target is ours.write_cache.default}
@@ -69,11 +69,10 @@ def add_graph(module: Module, program: Program, device: DeviceRef, matmul: str, 
     types = [
         kind(spec.dtype, _as_input_shape(spec.shape), spec.device) for kind, spec in zip(kinds, specs, strict=True)
     ]
-    if takes_users:
-        types.append(TensorType(DType.int64, [3], DeviceRef.CPU()))
+    types += [TensorType(DType.int64, [HOST_INPUTS[name].words], DeviceRef.CPU()) for name in host_inputs]
     with Graph(program.name, input_types=types, module=module, custom_extensions=kernels) as graph:
-        inputs = dict(zip(program.inputs, graph.inputs, strict=not takes_users))
-        users_kernels = graph.inputs[-1].tensor if takes_users else None
+        inputs = dict(zip(program.inputs, graph.inputs, strict=False))
+        on_host = {name: value.tensor for name, value in zip(host_inputs, graph.inputs[len(specs) :], strict=True)}
         values: dict[Node, Any] = {}
         for (node, value), spec in zip(inputs.items(), specs, strict=True):
             value = ops.buffer_load(value.buffer) if node in program.stores else value
@@ -84,7 +83,7 @@ def add_graph(module: Module, program: Program, device: DeviceRef, matmul: str, 
                     _result(program, node, device, index).type for index in range(len(node.meta.get("val") or ()))
                 ]
                 values[node] = call_kernel(
-                    node.target, map_arg(node.args, values.__getitem__), result_types, device, vendor, users_kernels
+                    node.target, map_arg(node.args, values.__getitem__), result_types, device, vendor, on_host
                 )
                 continue
             out = _result(program, node, device)

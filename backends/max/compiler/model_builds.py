@@ -37,8 +37,9 @@ class ProgramBuild(Build):
         return self.mojo_kernels
 
     @property
-    def takes_users(self) -> bool:
-        return False
+    def host_inputs(self) -> list[str]:
+        """Return the names of the inputs that every graph takes last. compiler/kernel_rules.py explains them."""
+        return []
 
     @abstractmethod
     def programs(self) -> list[Program]: ...
@@ -46,7 +47,7 @@ class ProgramBuild(Build):
     def graphs(self, device: Any, scratch: Path) -> tuple[Any, Path | None]:
         from tenfold.backends.max.compiler.lowering import lower
 
-        return lower(self.programs(), device, self.matmul, self.takes_users), KERNELS if self.calls_mojo else None
+        return lower(self.programs(), device, self.matmul, self.host_inputs), KERNELS if self.calls_mojo else None
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,9 @@ class TrainingBuild(_ModelBuild):
     work = "train"
 
     @property
-    def takes_users(self) -> bool:
-        return self.with_users_kernels
+    def host_inputs(self) -> list[str]:
+        overwrites = self.mojo_kernels and not isinstance(self.config, OpaqueConfig)
+        return [name for name, takes in (("overwrites", overwrites), ("users", self.with_users_kernels)) if takes]
 
     def programs(self) -> list[Program]:
         if isinstance(self.config, OpaqueConfig):

@@ -5,7 +5,7 @@ thread refills. Several warpgroups share a multiprocessor, so one's softmax over
 pass is two kernels. That costs two more matmuls than a single kernel, but needs no atomic adds and no fp32 buffer for
 them. The head size must be a multiple of eight, and at most 128.
 
-With `casts`, the kernels can write their results in FP8 for the matmuls that follow. The gradients then have no bf16 copy.
+With `casts`, the kernels can write their results in FP8 for the next matmuls. The gradients then have no bf16 copy.
 """
 
 from std.math import ceildiv, exp2, log2, recip, sqrt

@@ -71,7 +71,9 @@ def multiply_fp8[
     var problem = Matmul(whole.result, left, right, whole.m, whole.n, depth, added=whole.other)
     comptime if steps.is_plain() and on_nvidia:  # cuBLASLt does that much itself
         comptime form = form_with(left_format, steps.result)
-        multiply_by_cublaslt(gpu.device_context(), form, problem, whole.left_state, whole.right_state, not steps.backward)
+        multiply_by_cublaslt(
+            gpu.device_context(), form, problem, whole.left_state, whole.right_state, not steps.backward
+        )
     elif L.hopper and not L.vendor:
         multiply_fp8_on_hopper(gpu, left, right, depth, whole)
     else:

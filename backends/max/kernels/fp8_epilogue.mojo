@@ -46,7 +46,8 @@ def by_column(rows: SIMD[DType.uint8, 32]) -> SIMD[DType.uint32, 8]:
     """Transpose four rows of eight bytes."""
     var first, second = rows.slice[8](), rows.slice[8, offset=8]()
     var third, fourth = rows.slice[8, offset=16](), rows.slice[8, offset=24]()
-    var upper, lower = bitcast[DType.uint16, 8](first.interleave(second)), bitcast[DType.uint16, 8](third.interleave(fourth))
+    var upper = bitcast[DType.uint16, 8](first.interleave(second))
+    var lower = bitcast[DType.uint16, 8](third.interleave(fourth))
     return bitcast[DType.uint32, 8](upper.interleave(lower))
 
 
@@ -56,7 +57,7 @@ def for_four_rows(columns: Floats8) -> FourRows:
 
 
 struct Steps(TrivialRegisterPassable):
-    """The steps that an epilogue has. They are fixed at compile time, since a kernel with all would run out of registers."""
+    """An epilogue's steps. They are fixed at compile time, since a kernel with all would run out of registers."""
 
     var result: DType  # a result in fp32 is added to another matrix
     var activation: StaticString
@@ -153,7 +154,9 @@ struct Epilogue[steps: Steps](ImplicitlyCopyable):
         return Self(m, n, 0, 0, 0, 0, dropout, 0, state, values, transposed, 0)
 
     @staticmethod
-    def of_matmul(m: Int, n: Int, left_state: Int, right_state: Int, result: Int, bias: Int = 0, added: Int = 0) -> Self:
+    def of_matmul(
+        m: Int, n: Int, left_state: Int, right_state: Int, result: Int, bias: Int = 0, added: Int = 0
+    ) -> Self:
         return Self(m, n, left_state, right_state, bias, added, NO_DROPOUT, result, 0, 0, 0, 0)
 
     @always_inline
@@ -190,7 +193,8 @@ struct Epilogue[steps: Steps](ImplicitlyCopyable):
         comptime if Self.steps.drops:
             var keys = item[DType.int32](self.dropout.channels, column).unsafe_load[width=8, alignment=16]()
             comptime for i in range(4):
-                var kept = self.dropout.factors(keys * item[DType.int32](self.dropout.tokens, min(row + i, self.m - 1))[])
+                var token_key = item[DType.int32](self.dropout.tokens, min(row + i, self.m - 1))[]
+                var kept = self.dropout.factors(keys * token_key)
                 values = values.insert[offset=8 * i](values.slice[8, offset=8 * i]() * kept)
         comptime if Self.adds:
             values += other
@@ -235,11 +239,13 @@ struct Epilogue[steps: Steps](ImplicitlyCopyable):
         comptime for i in range(rows):  # start all the loads before the first one is needed
             sums = sums.insert[offset=8 * i](source.eight(down + i, across))
             comptime if Self.differentiates or Self.adds:
-                if self.has_row[usual](row, i):
+                comptime is_optional = Self.adds and Self.steps.backward  # a weight's gradient may be overwritten
+                if self.has_row[usual](row, i) and (not is_optional or self.other != 0):
                     other = other.insert[offset=8 * i](others.unsafe_load[width=8, alignment=16](i * self.n))
         var columns = Array[SIMD[DType.uint32, 8], rows // 4](fill=0)
         comptime for i in range(0, rows, 4):
-            var four, its_other = sums.slice[32, offset=8 * i]().cast[F32](), other.slice[32, offset=8 * i]().cast[F32]()
+            var four = sums.slice[32, offset=8 * i]().cast[F32]()
+            var its_other = other.slice[32, offset=8 * i]().cast[F32]()
             var values = self.apply[usual](four, its_other, row + i, column, factors)
             comptime if Self.steps.casts:
                 columns[i // 4] = self.cast[usual](values, row + i, column, factors, tally)

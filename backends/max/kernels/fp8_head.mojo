@@ -35,7 +35,8 @@ def add_fp8_head_loss[
     """`head.weight` is the weight's FP8 copy."""
     var chunk_tokens, width = tokens_at_once(head.tokens, 2 * padded), head.width
     var rows = align_up(chunk_tokens, PADDING)
-    var logits, losses, state = gpu.reserve(2 * rows * padded), gpu.reserve(4 * head.tokens), gpu.reserve(4 * STATE_WORDS)
+    var logits, losses = gpu.reserve(2 * rows * padded), gpu.reserve(4 * head.tokens)
+    var state = gpu.reserve(4 * STATE_WORDS)
     var x, transposed_x = gpu.reserve(rows * width), gpu.reserve(rows * width)
     var gradient, transposed_gradient = gpu.reserve(rows * padded), gpu.reserve(rows * padded)
     gpu.launch(1, SetGradientScale(state, head.loss_weight))
@@ -43,16 +44,23 @@ def add_fp8_head_loss[
         var chunk = type_of(gpu)(gpu.context)  # what this reserves is freed after each chunk
         var count, offset = min(chunk_tokens, head.tokens - first), 2 * first * width
         cast_to_fp8[BF16, 0](chunk, head.x + offset, Cast.of_cast(count, width, input_state, x, transposed_x), 0)
-        var to_logits = Epilogue[Steps(biased=biased, stores=True)].of_matmul(count, padded, input_state, weight_state, logits, head.bias)
+        var to_logits = Epilogue[Steps(biased=biased, stores=True)].of_matmul(
+            count, padded, input_state, weight_state, logits, head.bias
+        )
         multiply_fp8(chunk, x, head.weight, width, to_logits)
-        var loss = Loss[BF16, vocab, padded, cap](losses + 4 * first, logits, head.targets + 8 * first, head.loss_weight)
+        var loss = Loss[BF16, vocab, padded, cap](
+            losses + 4 * first, logits, head.targets + 8 * first, head.loss_weight
+        )
         chunk.launch(count, loss)
         var cast = Epilogue[Steps(casts=True, format=E5M2)].of_cast(count, padded, state, gradient, transposed_gradient)
         cast_to_fp8[BF16, padded if biased else 0](chunk, logits, cast, head.d_bias)
-        var to_input = Epilogue[Steps(backward=True, stores=True)].of_matmul(count, width, state, weight_state, head.d_x + offset)
+        var to_input = Epilogue[Steps(backward=True, stores=True)].of_matmul(
+            count, width, state, weight_state, head.d_x + offset
+        )
         multiply_fp8[left_format=E5M2](chunk, gradient, transposed_weight, padded, to_input)
+        var earlier = 0 if head.overwrites and first == 0 else head.d_weight
         var to_weight = Epilogue[Steps(F32, backward=True, stores=True)].of_matmul(
-            padded, width, state, input_state, head.d_weight, added=head.d_weight
+            padded, width, state, input_state, head.d_weight, added=earlier
         )
         multiply_fp8[left_format=E5M2](
             chunk, transposed_gradient, transposed_x, align_up(count, PADDING), to_weight

@@ -57,7 +57,8 @@ struct WarpgroupFp8Matmul[steps: Steps](Kernel):
                 top += warp % 4 * TILE_ROWS
                 self.epilogue.prefetch(thread, top, left, ACROSS)
                 thread.await_phase(turns.unsafe_offset(group * MBARRIER_BYTES), parity)
-                var even, odd = Self.multiply(thread, ring, step, count, turns.unsafe_offset((1 - group) * MBARRIER_BYTES))
+                var others_turn = turns.unsafe_offset((1 - group) * MBARRIER_BYTES)
+                var even, odd = Self.multiply(thread, ring, step, count, others_turn)
                 var panel = (Self.rounded[0](even), Self.rounded[0](odd))
                 var next_panel = (Self.rounded[1](even), Self.rounded[1](odd))
                 var column = left

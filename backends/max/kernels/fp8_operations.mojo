@@ -14,7 +14,7 @@ from .fp8_head import add_fp8_head_loss
 from .loss import Head
 from .machine import Machine
 from .problems import Dropout
-from .tensors import ABSENT, address, cast_of, last_size, number, rows_of, state
+from .tensors import ABSENT, address, cast_of, is_set, last_size, number, rows_of, state
 
 comptime BF16 = DType.bfloat16
 
@@ -84,9 +84,10 @@ struct Fp8MatmulOperation:
         other: InputTensor,
         tokens: InputTensor,
         channels: InputTensor,
+        overwrites: InputTensor,
         context: DeviceContext,
     ) raises:
-        """With `d_weight`, the result is added to that."""
+        """With `d_weight`, the result is added to that, unless it `overwrites` it."""
         comptime in_place = d_weight.rank != ABSENT
         comptime result_type = F32 if in_place else BF16 if result.rank == ABSENT else result.dtype
         comptime steps = Steps(
@@ -105,7 +106,7 @@ struct Fp8MatmulOperation:
             state(states, left_copy),
             state(states, right_copy),
             address(bias),
-            address(d_weight) if in_place else address(other),
+            address(d_weight) if in_place and not is_set(overwrites) else address(other),
             Dropout(address(tokens), address(channels), threshold),
             address(d_weight) if in_place else address(result),
             0 if values.rank == ABSENT else state(states, result_copy),
@@ -133,6 +134,7 @@ struct Fp8HeadLossOperation:
         bias: InputTensor,
         targets: InputTensor,
         loss_weight: InputTensor,
+        overwrites: InputTensor,
         context: DeviceContext,
     ) raises:
         var machine = Machine[target, vendor](context)
@@ -148,6 +150,7 @@ struct Fp8HeadLossOperation:
             address(d_x),
             address(d_weight),
             address(d_bias),
+            is_set(overwrites),
         )
         add_fp8_head_loss[vocab, padded, number(cap), bias.rank != ABSENT](
             machine, head, address(transposed_weight), state(states, input_copy), state(states, weight_copy)

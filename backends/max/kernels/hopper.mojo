@@ -94,7 +94,8 @@ struct Panels[dtype: DType, rows: Int, columns: Int](ImplicitlyCopyable):
 
     @always_inline
     def warp_rows[T: Thread](self, thread: T, panel: Int) -> Bytes:
-        return self.memory.unsafe_offset(panel * Self.panel_bytes + 2 * PANEL * ((thread.index() // 32 * 16) % Self.rows))
+        var first_row = (thread.index() // 32 * 16) % Self.rows
+        return self.memory.unsafe_offset(panel * Self.panel_bytes + 2 * PANEL * first_row)
 
     @always_inline
     def store[T: Thread, count: SIMDLength](self, thread: T, sums: Floats[count], map: TensorMap, first: Coordinates):

@@ -108,6 +108,7 @@ struct Head(ImplicitlyCopyable):
     var d_x: Int
     var d_weight: Int
     var d_bias: Int
+    var overwrites: Bool  # `d_weight` is replaced, and not added to
 
 
 def tokens_at_once(tokens: Int, row_bytes: Int) -> Int:
@@ -131,7 +132,8 @@ def add_head_loss[
         )
         comptime if backward:
             multiply[Form(dtype)](gpu, Matmul(head.d_x + x - head.x, logits, head.weight, count, head.width, padded))
-            var to_weight = Matmul(head.d_weight, logits, x, padded, head.width, count, added=head.d_weight)
+            var to_weight = Matmul(head.d_weight, logits, x, padded, head.width, count)
+            to_weight = to_weight.into_gradient(head.overwrites and first == 0)
             multiply[Form(dtype, True, adds=True, fp32_result=True)](gpu, to_weight)
             comptime if biased:
                 add_column_sums[dtype, padded](gpu, head.d_bias, logits, count)

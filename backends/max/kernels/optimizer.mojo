@@ -1,7 +1,7 @@
 """The optimiser's update on flat buffers. One pass computes the gradient's norm, and a second does all of AdamW.
 
-The second pass clips, updates, casts the weights for the matmuls and zeroes the gradient. If the norm is not finite, it
-only zeroes the gradient. Muon takes all matrices of one shape at once. backends/optim/update.py defines both rules.
+The second pass clips, updates, and casts the weights for the matmuls. If the norm is not finite, it changes nothing.
+Muon takes all matrices of one shape at once. backends/optim/update.py defines both rules.
 """
 
 from std.math import align_up, ceildiv, sqrt
@@ -114,7 +114,6 @@ struct AdamW[dtype: DType](Kernel):
                 group.apply_update[Self.dtype](
                     i, weight, mean * mean_correction / (sqrt(square * square_correction) + eps)
                 )
-            write(group.gradient, i, 0)
 
 
 @fieldwise_init
@@ -146,7 +145,6 @@ struct MuonPass[dtype: DType, number: Int](Kernel):
                 var nesterov = momentum * mean + one_minus_momentum * gradient
                 sums += (nesterov * nesterov).cast[Accumulator[T]]()
                 write[Self.dtype](self.x, i, nesterov)
-                write(group.gradient, i, 0)
                 if is_finite:
                     write(group.mean, i, mean)
             elif Self.number == 1:

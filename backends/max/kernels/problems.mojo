@@ -90,12 +90,18 @@ struct Matmul(ImplicitlyCopyable):
     var left_step: Int
     var right_step: Int
     var alpha: Float64
-    var beta: Float64
+    var beta: Float64  # if this is 0, `added` is not read, and may hold anything
 
     def __init__(
         out self, result: Int, left: Int, right: Int, m: Int, n: Int, depth: Int, bias: Int = 0, added: Int = 0
     ):
         self = Self(result, left, right, m, n, depth, bias, added, 1, m * n, m * depth, depth * n, 1, 1)
+
+    def into_gradient(self, overwrites: Bool) -> Self:
+        """Return this matmul, added to its result unless it `overwrites` that."""
+        var problem = self
+        problem.added, problem.beta = self.result, Float64(0 if overwrites else 1)
+        return problem
 
     @always_inline
     def one[form: Form](self, index: Int) -> Self:
@@ -122,7 +128,7 @@ struct Matmul(ImplicitlyCopyable):
         comptime if form.adds:
             comptime alignment = together * size_of[form.result]()
             var at = item[form.result](self.added, row * self.n + column)
-            var added = at.unsafe_load[width=count, alignment=alignment]() if inside else 0
+            var added = at.unsafe_load[width=count, alignment=alignment]() if inside and self.beta != 0 else 0
             sums = added.cast[DType.float32]().fma(Float32(self.beta), sums * Float32(self.alpha))
         comptime if form.biased:
             sums += item[DType.float32](self.bias, column).unsafe_load[

@@ -16,6 +16,12 @@ def address(tensor: ManagedTensorSlice) -> Int:
 
 
 @always_inline
+def is_set(flag: ManagedTensorSlice) -> Bool:
+    """Read a flag of one word in the host's memory. An absent one is not set."""
+    return flag.rank != ABSENT and Pointer[Int, MutUntrackedOrigin](unsafe_from_address=address(flag))[] != 0
+
+
+@always_inline
 def last_size(tensor: ManagedTensorSlice) -> Int:
     return tensor.dim_size[tensor.rank - 1]()
 

@@ -16,7 +16,7 @@ from .norm import AddNorm, AddNormGradients, Norm, add_norm_backward
 from .optimizer import AdamW, Group, add_squares, muon
 from .problems import Dropout, Form, Matmul
 from .reductions import add_column_sums
-from .tensors import ABSENT, address, cast_of, last_size, number, packed_attention, rows_of, split, state
+from .tensors import ABSENT, address, cast_of, is_set, last_size, number, packed_attention, rows_of, split, state
 
 
 @extensibility.register("tenfold_add_norm")
@@ -126,6 +126,7 @@ struct LinearBackwardOperation:
         gradient: InputTensor,
         x: InputTensor,
         weight: InputTensor,
+        overwrites: InputTensor,
         users: InputTensor,
         context: DeviceContext,
     ) raises:
@@ -133,10 +134,8 @@ struct LinearBackwardOperation:
         var rows, depth = rows_of(x), last_size(x)
         comptime if d_bias.rank != ABSENT:
             add_column_sums[x.dtype, width](machine, address(d_bias), address(gradient), rows)
-        var to_weight = Matmul(
-            address(d_weight), address(gradient), address(x), width, depth, rows, added=address(d_weight)
-        )
-        multiply[Form(x.dtype, True, adds=True, fp32_result=True)](machine, to_weight)
+        var to_weight = Matmul(address(d_weight), address(gradient), address(x), width, depth, rows)
+        multiply[Form(x.dtype, True, adds=True, fp32_result=True)](machine, to_weight.into_gradient(is_set(overwrites)))
         multiply[Form(x.dtype)](machine, Matmul(address(d_x), address(gradient), address(weight), rows, depth, width))
 
 
@@ -342,6 +341,7 @@ struct HeadLossOperation:
         bias: InputTensor,
         targets: InputTensor,
         loss_weight: InputTensor,
+        overwrites: InputTensor,
         users: InputTensor,
         context: DeviceContext,
     ) raises:
@@ -358,6 +358,7 @@ struct HeadLossOperation:
             address(d_x),
             address(d_weight),
             address(d_bias),
+            is_set(overwrites),
         )
         add_head_loss[x.dtype, vocab, padded, number(cap), bias.rank != ABSENT, d_x.rank != ABSENT](machine, head)
 

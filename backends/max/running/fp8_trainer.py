@@ -58,6 +58,9 @@ class Fp8Trainer(MaxTrainer):
     def _update(self) -> None:
         self.fixed_tensors["squares"].masked_fill_(self.scales.check_fit(), math.nan)  # which skips the update
         super()._update()
+
+    def _apply_gradients(self) -> None:
+        super()._apply_gradients()
         self._rescale()
 
     def _rescale(self) -> None:

@@ -53,13 +53,13 @@ class Runtime:
         self.torch = device.torch
         self.device, session = _session(device.torch.index if device.is_gpu else None)
         self.programs = session.init_all(engine.read(path))
-        self.last_inputs: list[Buffer] = []  # every program of the build takes these
+        self.host_inputs: dict[str, Buffer] = {}  # every program of the build takes these last
         handle = self.device.default_queue.native_stream_handle
         self.stream = torch.cuda.ExternalStream(handle, self.torch) if handle else None
 
     def __call__(self, name: str, *inputs: Buffer) -> list[Buffer]:
         try:
-            return self.programs[name].execute(*inputs, *self.last_inputs)
+            return self.programs[name].execute(*inputs, *self.host_inputs.values())
         except (RuntimeError, ValueError) as error:
             if re.search(r"out.of.memory", str(error), re.IGNORECASE):
                 raise MemoryError(str(error)) from None
@@ -67,9 +67,9 @@ class Runtime:
                 raise UserError(raised[0]) from None
             raise
 
-    def use_kernels(self, entry_points: Tensor) -> None:
-        """Give the entry points of a user's kernels to a build that takes them."""
-        self.last_inputs = [Buffer.from_dlpack(entry_points)]
+    def set_host_input(self, name: str, words: Tensor) -> None:
+        """Set one of the build's host inputs. The first calls must come in the order in which it takes them."""
+        self.host_inputs[name] = Buffer.from_dlpack(words)
 
     def inputs_of(self, name: str) -> list[tuple[list[int | None], torch.dtype]]:
         """Return the shape and type of each input of a program. A dynamic size is None."""

@@ -9,7 +9,7 @@ import torch
 from max.driver import Buffer
 from torch import Tensor
 
-from tenfold.backends.hardware.capture import Program
+from tenfold.backends.hardware.capture import Program, queued_read
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState, load_state
 from tenfold.backends.max.running.replay import Replay
 from tenfold.backends.max.running.runtime import Runtime
@@ -32,11 +32,13 @@ def _zeros(shape: Shape) -> Batch:
 class FlatState(StepLoop):
     """The optimiser's state and step. A subclass adds the model.
 
-    Every tensor that outlives a program is in torch's memory, and the host writes to it on torch's stream.
+    Every tensor that outlives a program is in torch's memory, and the host writes to it on torch's stream. The update
+    is two programs. The loss and the norm are read after the first, so the host queues the next step during the second.
     """
 
     _pieces: Callable[..., Sequence[Tensor]]
     _add_loss: Callable[[Buffer, Buffer, Buffer], None]
+    _queued_read: Callable[[], list[float]] | None = None
 
     def __init__(
         self,
@@ -84,9 +86,23 @@ class FlatState(StepLoop):
         def prepare(program: Program) -> Program:
             return Replay(self.run, program) if self.captures else partial(self.run.joined, program)
 
-        ready = super()._make_programs().map(prepare)
-        # The update clears the gradients, so the first micro-batch needs no program of its own.
-        return replace(ready, start=ready.accumulate[self.largest])
+        starts = {shape: partial(self._start_with, shape) for shape in self.buffers if shape != self.largest}
+        return replace(super()._make_programs(), finish_update=self._apply_gradients, smaller_starts=starts).map(prepare)
+
+    def _start(self) -> None:
+        self._start_with(self.largest)
+
+    def _start_with(self, shape: Shape) -> None:
+        if gradients := self._gradients_to_clear():
+            torch._foreach_zero_(gradients)
+        self.run.joined(partial(self._accumulate_first, shape))  # which makes MAX's stream wait for those zeros
+
+    def _gradients_to_clear(self) -> list[Tensor]:
+        """Return the gradients that `_accumulate_first` adds to."""
+        return [group[1] for group in self.flat.groups]
+
+    def _accumulate_first(self, shape: Shape) -> None:
+        self._accumulate(shape)
 
     def _fill(self, key: object, values: Tensor) -> None:
         if key not in self.fixed_tensors:
@@ -128,8 +144,12 @@ class FlatState(StepLoop):
     def _clear_loss(self) -> None:
         self.fixed_tensors["loss"].zero_()
 
+    def _queue_read(self) -> Callable[[], list[float]]:
+        return queued_read(torch.cat([self.fixed_tensors["loss"], self.fixed_tensors["squares"]]))
+
     def _read(self) -> list[float]:
-        loss, squares = torch.cat([self.fixed_tensors["loss"], self.fixed_tensors["squares"]]).tolist()
+        read, self._queued_read = self._queued_read or self._queue_read(), None
+        loss, squares = read()
         return [loss, math.sqrt(squares)]
 
     def _reserve_memory(self) -> None:
@@ -144,29 +164,35 @@ class FlatState(StepLoop):
             short = Shape(1, min(self.largest.length, _WARM_UP_LENGTH))
             self._run([_zeros(short)], [partial(self.run.joined, partial(self._accumulate, short))])
         self._run([_zeros(self.largest)], [self.programs.start])
-        self.programs.update()
+        self._run_update()
         self._read()
 
     def _score(self, shape: Shape) -> None:
         for tokens, targets in self._batch(shape):
             self._add_loss(tokens, targets, self.fixed_inputs["loss"])
 
+    def _run_update(self) -> None:
+        self.programs.update()
+        self._queued_read = self._queue_read()
+        assert self.programs.finish_update is not None
+        self.programs.finish_update()
+
     def _update(self) -> None:
         if self.frozen_gradients:
             torch._foreach_zero_(self.frozen_gradients)
-        self.run.joined(self._apply_gradients)  # which makes MAX's stream wait for those zeros
+        self.run.joined(self._add_squares)  # which makes MAX's stream wait for those zeros
+
+    def _add_squares(self) -> None:
+        for gradient in self.flat_gradients:
+            self.run("add_squares", self.fixed_inputs["squares"], gradient)
 
     def _apply_gradients(self) -> None:
         squares = self.fixed_inputs["squares"]
-        for gradient in self.flat_gradients:
-            self.run("add_squares", squares, gradient)
         for decay, state in self.adamw.items():
             self.run(f"update{self.suffix}", *state, self.fixed_inputs[decay], squares)
         for name, shape, state in self.muon_calls:
             assert self.muon is not None
             self.muon(name, *state, self.fixed_inputs[shape], squares)
-        for gradient in self.flat_gradients if "clear" in self.run.programs else ():
-            self.run("clear", gradient)
 
     def _tensors(self) -> tuple[Weights, Weights]:
         return self.flat.weights, self.flat.moments

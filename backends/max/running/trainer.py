@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 import torch
 from max.driver import Buffer
+from torch import Tensor
 
-from tenfold.backends.head import head_parameter_names, padded_vocabulary
+from tenfold.backends.head import head_parameter_names, head_weight_name, padded_vocabulary
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
 from tenfold.backends.max.running.evaluator import Buffers, MaxEvaluator, split_by_program
 from tenfold.backends.max.running.runtime import Runtime
 from tenfold.backends.max.running.state import FlatState
 from tenfold.model.config import ModelConfig
 from tenfold.model.dropout import channel_keys
+
+_FLAGS = {is_set: torch.tensor([int(is_set)], device="cpu") for is_set in (False, True)}
 
 
 class MaxTrainer(FlatState, MaxEvaluator):
@@ -33,6 +36,13 @@ class MaxTrainer(FlatState, MaxEvaluator):
         padded = self.flat.padded
         MaxEvaluator.__init__(self, run, config, padded["weight"], padded["cast"])
         self.gradients = split_by_program(config, run, padded["gradient"], tied, padded["gradient"])
+        # With our kernels, a step's first micro-batch overwrites the linear layers' gradients, so they need no zeros.
+        self.overwrites = "overwrites" in run.host_inputs
+        self.added_gradients = [
+            gradient
+            for name, gradient in padded["gradient"].items()
+            if name != head_weight_name(tied) and not (name.startswith("blocks.") and gradient.ndim == 2)
+        ]
         self.channel_keys = run.share(channel_keys(config, run.torch)) if config.has_dropout else []
         self._reserve_memory()
 
@@ -41,8 +51,17 @@ class MaxTrainer(FlatState, MaxEvaluator):
         if self.channel_keys:
             self._send_pieces("keys", self._token_keys(batch))
 
-    def _accumulate(self, shape: Shape) -> None:
-        for tokens, targets, *keys in self._batch(shape, *(["keys"] if self.channel_keys else [])):
+    def _gradients_to_clear(self) -> list[Tensor]:
+        return self.added_gradients if self.overwrites else super()._gradients_to_clear()
+
+    def _accumulate_first(self, shape: Shape) -> None:
+        self._accumulate(shape, is_first=True)
+
+    def _accumulate(self, shape: Shape, is_first: bool = False) -> None:
+        pieces = self._batch(shape, *(["keys"] if self.channel_keys else []))
+        for number, (tokens, targets, *keys) in enumerate(pieces):
+            if self.overwrites:
+                self.run.set_host_input("overwrites", _FLAGS[is_first and number == 0])
             self._accumulate_piece(tokens, targets, keys)
 
     def _accumulate_piece(self, tokens: Buffer, targets: Buffer, token_keys: Buffers) -> None:

@@ -66,11 +66,9 @@ def update_programs() -> list[Program]:
 
     ((total, gradient),), ((squares,),) = trace(add_squares, [[_ONE, _FLAT]], sizes)
     (state, inputs), (updated,) = trace(update, [[_FLAT] * 4, [Input((len(CONTROLS),)), _ONE]], sizes)
-    ((old_gradient,),), ((zeros,),) = trace(lambda gradient: [[torch.zeros_like(gradient[0])]], [[_FLAT]], sizes)
     return [
         Program("add_squares", sizes, [total, gradient], [], {total: squares}),
         Program("update", sizes, [*state, *inputs], [], dict(zip([state[0], *state[2:]], updated, strict=True))),
-        Program("clear", sizes, [old_gradient], [], {old_gradient: zeros}),
     ]
 
 
@@ -108,7 +106,7 @@ def _with_and_without_cast(
 
 
 def fused_update_programs(dtype: torch.dtype) -> list[Program]:
-    """Trace the gradient's norm and AdamW on our kernels, which also zero the gradient."""
+    """Trace the gradient's norm and AdamW on our kernels."""
     squares = kernel_program("add_squares", ours.add_squares, [_ONE, _FLAT])
     return [squares, *_with_and_without_cast("update", ours.adamw, [_FLAT] * 4, CONTROLS, dtype)]
 

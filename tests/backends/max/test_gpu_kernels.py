@@ -272,7 +272,7 @@ def test_an_embeddings_gradient_adds_repeats_and_spares_the_padding(launch):
 
 
 @pytest.mark.parametrize("is_finite", [True, False])
-def test_adamw_clips_updates_rounds_and_clears(launch, is_finite):
+def test_adamw_clips_updates_and_rounds(launch, is_finite):
     memory, squares = Fenced(torch.float32), torch.tensor([0.0 if is_finite else math.inf])
     state = [memory.random(2**14) for _ in range(4)]
     weight, gradient, mean, square = (tensor.double() for tensor in (*state[:3], state[3].abs_()))
@@ -285,7 +285,7 @@ def test_adamw_clips_updates_rounds_and_clears(launch, is_finite):
     if is_finite:
         rule, clipped = OptimizerConfig(eps=1e-3, weight_decay=0.2), gradient * 3 / gradient.norm()
         (weight,), (mean, square) = adamw(weight[None], clipped, (mean, square), 0.1, 2, rule)
-    memory.assert_matches(state, [weight, 0 * gradient, mean, square])
+    memory.assert_matches(state, [weight, gradient, mean, square])
     assert torch.equal(cast, state[0].bfloat16())
 
 
@@ -308,7 +308,7 @@ def test_muons_passes_around_its_matmuls(launch):
     mean = 0.9 * mean + 0.05 * gradient
     weight = weight - 0.1 * (50 * x.double() + 0.2 * weight)
     narrow.assert_matches([x, cast], [F.normalize(0.9 * mean + 0.05 * gradient), weight])
-    memory.assert_matches(state, [weight, 0 * gradient, mean])
+    memory.assert_matches(state, [weight, gradient, mean])
 
 
 @both_widths
