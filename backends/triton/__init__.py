@@ -132,7 +132,7 @@ class TritonBackend(Backend):
 
     @cached_property
     def _fused_mlp(self) -> str:
-        """Return `backend.fused_mlp`, but "never" where timing is pointless: on Hopper, cuBLAS wins by a wide margin."""
+        """Return `backend.fused_mlp`, but "never" where timing is pointless. On Hopper, cuBLAS always wins."""
         if self.options.fused_mlp != "auto":
             return self.options.fused_mlp
         from tenfold.backends.triton.kernels.launch import amd_card

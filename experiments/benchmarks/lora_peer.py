@@ -2,7 +2,7 @@
 
 Usage: python -m tenfold.experiments.benchmarks.lora_peer SHAPE QA_FILE [TOKENIZER] [--memory-gib 14] [OPTION ...]
 
-It needs `tenfold[peers]`, unless `--alone` leaves peft out. A speed counts the tokens of the examples, and not their padding.
+It needs `tenfold[peers]`, unless `--alone` leaves peft out. A speed counts the examples' tokens, and no padding.
 """
 
 import argparse

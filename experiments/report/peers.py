@@ -101,13 +101,13 @@ def nanochat(records: Sequence[Record]) -> Finding:
 
 
 def lora(records: Sequence[Record]) -> Finding:
+    runs = [r for r in sorted(records, key=lambda r: r.id) if counts(r) and r.config.get("model", {}).get("lora_rank")]
     sentences = []
-    for model in dict.fromkeys(record.model for record in records if record.backend == "peft"):
-        pair = {r.backend == "peft": r for r in _beside_newest([r for r in records if r.model == model], "peft")}
-        if len(pair) == 2:
-            ours, theirs = pair[False], pair[True]
-            sentences.append(
-                f"On the shape of {model}, {spoken_name(ours)} trains at {speed(ours):,.0f} tokens/s: "
-                f"{Ratio(ours, theirs)} against peft under torch.compile."
-            )
+    for model, ours in {run.model: run for run in runs if run.backend != "peft"}.items():
+        peft = (r for r in runs if (r.backend, r.model, r.comparison) == ("peft", model, ours.comparison))
+        text = f"On the shape of {model}, {spoken_name(ours)} trains at {speed(ours):,.0f} tokens/s"
+        text += f" in {ours.peak_gib:.1f} GiB" if ours.peak_gib else ""
+        if theirs := next(peft, None):
+            text += f": {Ratio(ours, theirs)} against peft under torch.compile"
+        sentences.append(f"{text}.")
     return Finding("Fine-tuning with LoRA", " ".join(sentences) or "Unmeasured.")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tenfold.backends.registry import backend_info
 from tenfold.experiments.records import REMEDIED, Record
-from tenfold.experiments.report import learning
+from tenfold.experiments.report import fp8_safety, learning
 from tenfold.experiments.report.advice import advised_record, training_command
 from tenfold.experiments.report.names import display_name, sentence_case, spoken_name
 from tenfold.experiments.report.speeds import (
@@ -75,6 +75,8 @@ def verdict(records: Sequence[Record]) -> list[Finding]:
     ]
     if race:
         findings += [_ceiling(race, records), _payback(race, records), command_line(race)]
+    if safety := fp8_safety.safety_text(records):
+        findings.append(Finding("Does FP8 learn as well as bf16?", safety))
     return [*findings, *_learning(records), _decoding(records), *_warnings(records)]
 
 
@@ -310,6 +312,7 @@ def _warnings(records: Sequence[Record]) -> list[Finding]:
     findings = []
     if wrong := named(lambda record: record.status == "incorrect" and not is_fixed(record)):
         findings.append(Finding("Wrong results", f"These failed their check, and get no speedup: {wrong}."))
-    if busy := named(lambda record: bool(record.metrics.get("device_was_busy"))):
+    # The report quotes only the losses of that experiment, so its runs may share a card.
+    if busy := named(lambda r: bool(r.metrics.get("device_was_busy")) and not fp8_safety.is_part(r)):
         findings.append(Finding("Busy device", f"Other programs were using the device, so these may read low: {busy}."))
     return findings

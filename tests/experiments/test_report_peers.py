@@ -6,6 +6,7 @@ import pytest
 
 from tenfold.experiments.records import Record, new_id
 from tenfold.experiments.report import peers, report_files, sections
+from tenfold.experiments.report.fp8_safety import safety_text
 from tenfold.experiments.report.plots import plots
 
 
@@ -44,9 +45,22 @@ def test_a_loss_on_other_text_or_from_an_unchecked_run_is_not_held_against_nanoc
 
 
 def test_lora_is_held_against_peft_only_if_their_losses_agreed():
-    ours = row("triton", 900, stage="sft")
-    assert "3.00× against peft" in peers.lora([ours, row("peft", 300, stage="sft")]).text
-    assert not peers.lora([ours, row("peft", 300, stage="sft", status="incorrect", gate="fail")]).is_measured
+    same = {"stage": "sft", "config": {"model": {"lora_rank": 16}}, "peak_gib": 12.5}
+    ours = row("triton", 900, **same)
+    assert "3.00× against peft" in peers.lora([ours, row("peft", 300, **same)]).text
+    alone = peers.lora([ours, row("peft", 300, status="incorrect", gate="fail", **same)])
+    assert alone.text == "On the shape of 314m, Triton in bf16 trains at 900 tokens/s in 12.5 GiB."
+    assert not peers.lora([row("triton", 900, stage="sft")]).is_measured
+
+
+@pytest.mark.parametrize(("in_fp8", "answer"), [(1.509, "Yes"), (1.511, "No"), (1.48, "Yes")])
+def test_fp8s_loss_is_held_against_bf16s_at_the_same_seed(in_fp8, answer):
+    runs = [run("triton", 9, 1.5, 1), run("triton", 9, 1.52, 1, seed=1), run("max", 9, in_fp8, 1, precision="fp8")]
+    assert safety_text(runs) == ""
+    for record in runs:
+        record.config["experiment"] = "fp8-safety"
+    assert safety_text(runs).startswith(answer) and f"({in_fp8 - 1.5:+.4f})" in safety_text(runs)
+    assert safety_text(runs[1:]) == ""
 
 
 def test_the_first_plot_keeps_a_place_for_each_backend_in_both_precisions():

@@ -58,7 +58,9 @@ def _result(program: Program, node: Node, device: DeviceRef, index: int = 0) -> 
     return Result(shape, DTYPES[value.dtype], DeviceRef.CPU() if node.meta.get("on_host") else device)
 
 
-def add_graph(module: Module, program: Program, device: DeviceRef, matmul: str, host_inputs: Sequence[str] = ()) -> None:
+def add_graph(
+    module: Module, program: Program, device: DeviceRef, matmul: str, host_inputs: Sequence[str] = ()
+) -> None:
     nodes, mojo_kernels, vendor = program.nodes(), matmul != "graph", matmul == "vendor"
     written = {tensor for node in nodes for tensor in written_by(node)}
     written |= {node.all_input_nodes[0] for node in nodes if node.target is ours.write_cache.default}

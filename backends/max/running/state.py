@@ -87,7 +87,9 @@ class FlatState(StepLoop):
             return Replay(self.run, program) if self.captures else partial(self.run.joined, program)
 
         starts = {shape: partial(self._start_with, shape) for shape in self.buffers if shape != self.largest}
-        return replace(super()._make_programs(), finish_update=self._apply_gradients, smaller_starts=starts).map(prepare)
+        return replace(super()._make_programs(), finish_update=self._apply_gradients, smaller_starts=starts).map(
+            prepare
+        )
 
     def _start(self) -> None:
         self._start_with(self.largest)
