@@ -2,7 +2,6 @@
 
 from std.bit import next_power_of_two
 from std.builtin.device_passable import DevicePassable, DeviceTypeEncoder
-from std.math import sqrt
 
 # One head's channels in fp32. A SIMD's size must be a power of two, so any further lanes hold zeros.
 comptime Channels[dim: Int] = SIMD[DType.float32, next_power_of_two(dim)]
@@ -41,7 +40,7 @@ struct Attention[dtype: DType, dim: Int](DevicePassable, ImplicitlyCopyable):
     """Causal attention. The query head `head` reads the key and value head `head // (heads // key_heads)`."""
 
     comptime device_type: AnyType = Self
-    comptime scale = 1 / sqrt(Float32(Self.dim))
+    comptime scale = Float32(Float64(Self.dim) ** -0.5)  # NVIDIA's sqrt cannot run at compile time
 
     var rows: Int
     var time: Int

@@ -139,7 +139,7 @@ def test_a_file_that_does_not_compile_is_refused_with_its_line(refused, tmp_path
     assert message in refused(*VERIFY, "backend.gemm=my gemm.mojo")
 
 
-@pytest.mark.parametrize("target", ["gfx1201", pytest.param("sm_90a", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("target", ["gfx1201", "sm_90a"])
 @pytest.mark.parametrize(
     "files",
     [pytest.param((GEMM, None), marks=pytest.mark.exhaustive), (TILED, None), (None, ATTENTION)],
