@@ -20,7 +20,7 @@ DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, 
 
 # The driver's context, kernels and graphs live outside torch's allocator, and a memory cap has to cover them too.
 _DRIVER_BYTES = GIB
-_OTHER_RUNTIME_BYTES = 2 * GIB  # another runtime's context and pool, measured for MAX at three sizes on an H200
+_OTHER_RUNTIME_BYTES = 3 * GIB // 2  # another runtime's context and the slack in its pool; MAX's is 1.2 GiB on an H200
 _KERNEL_SWITCHES = (
     "TORCH_",
     "PYTORCH_",

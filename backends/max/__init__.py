@@ -197,7 +197,9 @@ class MaxBackend(Backend):
         )
 
     def state_bytes(self, config: Any, optimizer: OptimizerConfig) -> int:
-        return plan_updates(config, optimizer).device_bytes + self._fp8_weight_bytes(config)
+        has_copy = self.selection.mojo_kernels and self.selection.precision == "bf16"
+        copies = (2 * parameter_count(config) if has_copy else 0) + self._fp8_weight_bytes(config)
+        return plan_updates(config, optimizer).device_bytes + copies
 
     def _fp8_weight_bytes(self, config: Any) -> int:
         """The head and each of the blocks' matrices have an FP8 copy in both layouts."""

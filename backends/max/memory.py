@@ -3,7 +3,6 @@
 from tenfold.model.config import ModelConfig
 
 _FP32 = 4  # bytes
-_TYPICAL_ROWS = 4  # in a micro-batch
 
 
 def activation_bytes(
@@ -43,7 +42,6 @@ def activation_bytes(
 
     if not config.reads_projection:  # the queries and keys after QK-norm, RoPE or scaling are saved as well
         saved += size * config.qkv_width * (1 if checkpointing else config.layers)
-    if size < _FP32:  # the 16-bit copies of the weights are not activations, but nothing else counts them
-        saved += size * config.matmul_parameters // (_TYPICAL_ROWS * config.context)
-    # The fused loss overwrites the logits with their gradient, whose FP8 copy has two layouts.
-    return saved + max((size + (2 if in_fp8 else 0)) * config.vocab_size, block_backward)
+    # The fused loss overwrites the logits with their gradient, whose FP8 copy has two layouts. It takes 256 MiB of
+    # logits at a time, which is about half of a micro-batch on a 16 GB card.
+    return saved + max((size + (2 if in_fp8 else 0)) * config.vocab_size // 2, block_backward)

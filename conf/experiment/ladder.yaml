@@ -3,7 +3,8 @@
 experiment: ladder
 cells:
   gpu:
-    all: stage=pretrain model=314m train.tokens_per_step=16384 train.steps=40 train.benchmark_seconds=15
+    # A card slows down once it is at its power limit, which takes a few seconds.
+    all: stage=pretrain model=314m train.tokens_per_step=16384 train.steps=120 train.benchmark_seconds=15
     each:
       - rung="1 plain PyTorch" backend=naive
       - backend=naive remedy_fp32=true
