@@ -17,6 +17,7 @@ cells:
       - rung="6 FP8" backend=triton precision=fp8
       - backend=max
       - backend=triton backend.attention=mojo
+      - backend=max precision=fp8
       - backend=max backend.matmul=mojo
       - backend=naive variant=again # shows the machine's drift
       - stage=profile backend=compile

@@ -12,15 +12,17 @@ _MEMORY_KEYS = ("micro_batch", "activation_checkpointing")
 
 
 def advised_record(race: Race) -> Record:
-    """Return the record to recommend. Of those that tie for fastest, it is the one that needs the least set-up.
-
-    FP8 is never recommended, because its loss has been checked only on short runs.
-    """
-    candidates = [record for record in race.counted if record.precision != "fp8"]
-    best = max(candidates, key=speed)
+    """Return the record to recommend. Of those that tie for fastest, it is the one that needs the least set-up."""
     order = [info.name for info in sorted(all_backends(), key=lambda info: info.is_baseline)]
-    tied = [record for record in candidates if Ratio(best, record).is_tie and record.backend in order] or [best]
-    return min(tied, key=lambda r: (bool(r.variant), order.index(r.backend) if r.backend in order else 0, -speed(r)))
+    ours = [record for record in race.counted if record.backend in order] or race.counted  # a peer has no command
+    best = max(ours, key=speed)
+    tied = [record for record in ours if Ratio(best, record).is_tie]
+
+    def effort(record: Record) -> tuple[bool, int, bool, float]:
+        place = order.index(record.backend) if record.backend in order else 0
+        return bool(record.variant), place, record.precision == "fp8", -speed(record)
+
+    return min(tied, key=effort)
 
 
 def _key(name: str, value: object) -> str:

@@ -101,7 +101,8 @@ def nanochat(records: Sequence[Record]) -> Finding:
 
 
 def lora(records: Sequence[Record]) -> Finding:
-    runs = [r for r in sorted(records, key=lambda r: r.id) if counts(r) and r.config.get("model", {}).get("lora_rank")]
+    right = sorted(filter(counts, records), key=lambda record: record.id)
+    runs = [record for record in right if (record.config.get("model") or {}).get("lora_rank")]
     sentences = []
     for model, ours in {run.model: run for run in runs if run.backend != "peft"}.items():
         peft = (r for r in runs if (r.backend, r.model, r.comparison) == ("peft", model, ours.comparison))

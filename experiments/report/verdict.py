@@ -257,12 +257,9 @@ def _payback(quoted: Race, records: Sequence[Record]) -> Finding:
 
 def command_line(race: Race) -> Finding:
     best, choice = _ends(race)[1], advised_record(race)
-    rival = max((record for record in race.counted if record.precision != "fp8"), key=speed)
     text = f"{display_name(choice)}."
-    if choice is not rival:
-        text += f" It ties with {spoken_name(rival)}, and needs less setting up."
-    if best.precision == "fp8" and not Ratio(best, choice).is_tie:
-        text += f" FP8 is {Ratio(best, choice)} as fast, but its loss has been checked only on short runs."
+    if choice is not best and Ratio(best, choice).is_tie:
+        text += f" It ties with {spoken_name(best)}, and needs less setting up."
     return Finding("What to use", text, training_command(choice))
 
 
@@ -280,7 +277,9 @@ def _learning(records: Sequence[Record]) -> list[Finding]:
 def _decoding(records: Sequence[Record]) -> Finding:
     candidates = [race for race in races(records, "infer") if race.default("eager") and len(race.counted) > 1]
     race = max(
-        candidates, key=lambda race: (race.first.config.get("model", {}).get("width", 0), race.first.id), default=None
+        candidates,
+        key=lambda race: ((race.first.config.get("model") or {}).get("width", 0), race.first.id),
+        default=None,
     )
     if race is None:
         return Finding("Decoding", "Unmeasured beside eager PyTorch.")

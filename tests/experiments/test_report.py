@@ -75,12 +75,11 @@ def test_each_rung_has_its_factor_and_noise_is_a_tie():
     assert said("What to use", *faster).endswith("backend=compile precision=bf16 backend.capture=false")
 
 
-def test_fp8s_speed_is_given_and_bf16_is_advised():
-    rows = row("naive", 100), row("triton", 1200)
-    assert "FP8" not in said("What to use", *rows)
-    advice = said("What to use", *rows, row("triton", 1500, precision="fp8"))
-    assert advice.startswith("Triton in bf16. FP8 is 1.25× as fast")
-    assert advice.endswith("precision=bf16")
+@pytest.mark.parametrize(("in_fp8", "advised"), [(1500, "fp8"), (1210, "bf16"), (1000, "bf16")])
+def test_fp8_is_advised_only_where_it_is_clearly_faster(in_fp8, advised):
+    rows = row("naive", 100), row("triton", 1200), row("triton", in_fp8, precision="fp8")
+    rows += (row("torchao", 2000, precision="fp8"),)  # which is no backend of ours
+    assert said("What to use", *rows).endswith(f"backend=triton precision={advised}")
 
 
 def test_the_newest_ladder_is_quoted_with_its_cap_and_a_longer_one_stays_in_view():

@@ -50,7 +50,7 @@ def test_lora_is_held_against_peft_only_if_their_losses_agreed():
     assert "3.00× against peft" in peers.lora([ours, row("peft", 300, **same)]).text
     alone = peers.lora([ours, row("peft", 300, status="incorrect", gate="fail", **same)])
     assert alone.text == "On the shape of 314m, Triton in bf16 trains at 900 tokens/s in 12.5 GiB."
-    assert not peers.lora([row("triton", 900, stage="sft")]).is_measured
+    assert not peers.lora([row("triton", 900, stage="sft", config={"model": None})]).is_measured
 
 
 @pytest.mark.parametrize(("in_fp8", "answer"), [(1.509, "Yes"), (1.511, "No"), (1.48, "Yes")])

@@ -7,12 +7,13 @@ import torch
 
 from support import GPT2_STYLE, LLAMA_STYLE, SHORTCUT_STYLE, VASWANI_STYLE, needs_max, random_weights
 from tenfold.backends import create_backend
-from tenfold.backends.hardware.device import open_device
+from tenfold.backends.hardware.device import _DRIVER_BYTES, _OTHER_RUNTIME_BYTES, GIB, open_device
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState
 from tenfold.backends.max.compiler.builds import compiled_file
 from tenfold.backends.max.running.scales import Scales
 from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.experiments.gate import run_gate
+from tenfold.model.config import PRESETS
 from tenfold.model.weights import initial_weights
 
 pytestmark = [needs_max, pytest.mark.slow]
@@ -90,6 +91,13 @@ def test_the_memory_plan_counts_both_fp8_copies_of_every_matrix():
     added = fp8.state_bytes(MODEL, OptimizerConfig()) - bf16.state_bytes(MODEL, OptimizerConfig())
     assert added == 2 * (matrices + 128 * MODEL.width)  # the head's 101 rows are padded
     assert fp8.activation_bytes(MODEL, checkpointing=False) > 0
+
+
+@pytest.mark.parametrize(("precision", "measured_gib"), [("fp8", 13.23), ("bf16", 12.58)])
+def test_the_memory_plan_allows_the_eight_rows_that_an_h200_ran_within_14_gib(precision, measured_gib):
+    backend, config = create_backend("max", open_device("cpu"), precision, target="sm_90a"), PRESETS["314m"]
+    planned = backend.state_bytes(config, OptimizerConfig()) + 8 * 1024 * backend.activation_bytes(config, False)
+    assert measured_gib < (planned + _DRIVER_BYTES + _OTHER_RUNTIME_BYTES) / GIB < 13.7
 
 
 @pytest.mark.exhaustive
