@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -53,7 +54,9 @@ class Build(ABC):
 
     def explain_failure(self, output: str) -> UserError:
         fix = "Use backend=eager, or stage=precompile on a machine with the whole of MAX."
-        return UnsupportedError(f"MAX cannot compile {self.file_name} ({' '.join(output.split())[:1000]}). {fix}")
+        # A failed constraint comes at the end of a long chain of calls.
+        cause = "; ".join(re.findall(r"constraint failed: .*", output)) or " ".join(output.split())[:1000]
+        return UnsupportedError(f"MAX cannot compile {self.file_name} ({cause}). {fix}")
 
     @property
     def gpu_api(self) -> str | None:

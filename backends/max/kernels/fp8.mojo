@@ -8,7 +8,7 @@ from .attention_hopper import WARP_ROWS
 from .device import ON_NVIDIA
 from .fp8_epilogue import F32, FP8, TILE_ROWS, Cast, Epilogue, EpiloguePass, Steps
 from .fp8_hopper import multiply_fp8_on_hopper
-from .gpu import Launcher
+from .gpu import THREADS, Bytes, Kernel, Launcher, Thread, item
 from .matmul_cpu import multiply_on_cpu
 from .problems import Attention, Form, Matmul
 from .reductions import AddPartials, add_partials
@@ -16,9 +16,32 @@ from .vendor import multiply_by_binding, multiply_by_cublaslt
 
 
 def form_with(left: DType, result: DType) -> Form:
-    var form = Form(FP8, False, True)
+    var form = Form(FP8 if left.is_float8() else left, False, True)
     form.left, form.result = left, result
     return form
+
+
+@fieldwise_init
+struct Widen[format: DType](Kernel):
+    """Copies FP8 values into bf16, which holds them exactly. A thread takes eight."""
+
+    var result: Int
+    var source: Int
+    var count: Int
+
+    @always_inline
+    def run[T: Thread](self, thread: T, shared: Bytes):
+        var first = 8 * (thread.block() * THREADS + thread.index())
+        if first < self.count:
+            var values = item[Self.format](self.source, first).unsafe_load[width=8, alignment=8]()
+            var wide = values.cast[F32]().cast[DType.bfloat16]()
+            item[DType.bfloat16](self.result, first).unsafe_store[alignment=16](wide)
+
+
+def widened[L: Launcher, //, format: DType](mut gpu: L, source: Int, count: Int) raises -> Int:
+    var result = gpu.reserve(2 * count)
+    gpu.launch(ceildiv(count, 8 * THREADS), Widen[format](result, source, count))
+    return result
 
 
 def with_partials[
@@ -78,8 +101,14 @@ def multiply_fp8[
         multiply_fp8_on_hopper(gpu, left, right, depth, whole)
     else:
         # The sums are not yet scaled, which bf16's range allows. Only a weight's gradient needs more digits.
-        comptime form = form_with(left_format, F32 if steps.backward and steps.result == F32 else DType.bfloat16)
-        problem.result, problem.added = gpu.reserve(size_of[form.result]() * whole.m * whole.n), 0
+        comptime sums = F32 if steps.backward and steps.result == F32 else DType.bfloat16
+        # MAX's binding to hipBLASLt takes only operands of one type, so mixed formats are multiplied in bf16.
+        comptime widens = left_format != FP8 and not on_nvidia
+        comptime form = form_with(DType.bfloat16 if widens else left_format, sums)
+        problem.result, problem.added = gpu.reserve(size_of[sums]() * whole.m * whole.n), 0
+        comptime if widens:
+            problem.left = widened[left_format](gpu, left, whole.m * depth)
+            problem.right = widened[FP8](gpu, right, whole.n * depth)
         comptime if L.on_cpu:
             multiply_on_cpu[form](problem)
         elif on_nvidia:

@@ -6,6 +6,7 @@ loss's weight, so that gives its scale.
 
 from std.math import align_up
 
+from .device import ON_NVIDIA
 from .fp8 import cast_to_fp8, multiply_fp8
 from .fp8_epilogue import F32, PADDING, SCALE, STATE_WORDS, Cast, Epilogue, Steps
 from .gpu import Bytes, Kernel, Thread, item
@@ -33,7 +34,8 @@ def add_fp8_head_loss[
     vocab: Int, padded: Int, cap: Float64, biased: Bool
 ](mut gpu: Machine, head: Head, transposed_weight: Int, input_state: Int, weight_state: Int) raises:
     """`head.weight` is the weight's FP8 copy."""
-    var chunk_tokens, width = tokens_at_once(head.tokens, 2 * padded), head.width
+    # Except on NVIDIA, the gradient is also widened to bf16, which doubles a chunk's memory.
+    var chunk_tokens, width = tokens_at_once(head.tokens, (2 if ON_NVIDIA else 4) * padded), head.width
     var rows = align_up(chunk_tokens, PADDING)
     var logits, losses = gpu.reserve(2 * rows * padded), gpu.reserve(4 * head.tokens)
     var state = gpu.reserve(4 * STATE_WORDS)

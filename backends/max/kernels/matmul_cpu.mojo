@@ -110,7 +110,7 @@ def matvec[
 @no_inline
 def multiply_on_cpu[form: Form](problem: Matmul):
     comptime left_transposed, right_transposed = form.left_transposed, form.right_transposed
-    var c, a, b = at[form.result](problem.result), at[form.left](problem.left), at[form.dtype](problem.right)
+    var c, a, b = at[form.result](problem.result), at[form.dtype](problem.left), at[form.dtype](problem.right)
     var m, n, size = problem.m, problem.n, problem.depth
     comptime if form.is_forward():
         if m <= FEW_ROWS:

@@ -42,7 +42,7 @@ struct Form(TrivialRegisterPassable):
     """The compile-time properties of a matmul. A transposed operand is stored as its transpose."""
 
     var dtype: DType
-    var left: DType  # the left operand's type, which differs from `dtype` only in FP8
+    var left: DType  # the left operand's type, which differs from `dtype` only for cuBLASLt in FP8
     var result: DType
     var left_transposed: Bool
     var right_transposed: Bool

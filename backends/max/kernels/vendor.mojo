@@ -145,7 +145,7 @@ def multiply_by_binding[form: Form](context: DeviceContext, problem: Matmul, res
         context,
         TileTensor(at[form.result](problem.result), row_major(Coord(m, n))),
         TileTensor(
-            at[form.left](problem.left), row_major(Coord(depth, m) if form.left_transposed else Coord(m, depth))
+            at[form.dtype](problem.left), row_major(Coord(depth, m) if form.left_transposed else Coord(m, depth))
         ),
         TileTensor(
             at[form.dtype](problem.right), row_major(Coord(n, depth) if form.right_transposed else Coord(depth, n))
