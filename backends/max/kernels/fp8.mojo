@@ -8,7 +8,7 @@ from .attention_hopper import WARP_ROWS
 from .device import ON_NVIDIA
 from .fp8_epilogue import F32, FP8, TILE_ROWS, Cast, Epilogue, EpiloguePass, Steps
 from .fp8_hopper import multiply_fp8_on_hopper
-from .gpu import THREADS, Bytes, Kernel, Launcher, Thread, item
+from .gpu import Bytes, Kernel, Launcher, Thread, active_threads, item
 from .matmul_cpu import multiply_on_cpu
 from .problems import Attention, Form, Matmul
 from .reductions import AddPartials, add_partials
@@ -23,16 +23,17 @@ def form_with(left: DType, result: DType) -> Form:
 
 @fieldwise_init
 struct Widen[format: DType](Kernel):
-    """Copies FP8 values into bf16, which holds them exactly. A thread takes eight."""
+    """Copies FP8 values into bf16, which holds them exactly."""
 
+    comptime CHUNK = 4096  # values for each block
     var result: Int
     var source: Int
     var count: Int
 
     @always_inline
     def run[T: Thread](self, thread: T, shared: Bytes):
-        var first = 8 * (thread.block() * THREADS + thread.index())
-        if first < self.count:
+        var start = thread.block() * Self.CHUNK
+        for first in range(start + 8 * thread.index(), min(start + Self.CHUNK, self.count), 8 * active_threads[T]):
             var values = item[Self.format](self.source, first).unsafe_load[width=8, alignment=8]()
             var wide = values.cast[F32]().cast[DType.bfloat16]()
             item[DType.bfloat16](self.result, first).unsafe_store[alignment=16](wide)
@@ -40,7 +41,7 @@ struct Widen[format: DType](Kernel):
 
 def widened[L: Launcher, //, format: DType](mut gpu: L, source: Int, count: Int) raises -> Int:
     var result = gpu.reserve(2 * count)
-    gpu.launch(ceildiv(count, 8 * THREADS), Widen[format](result, source, count))
+    gpu.launch(ceildiv(count, Widen[format].CHUNK), Widen[format](result, source, count))
     return result
 
 
