@@ -148,11 +148,14 @@ class _PeftTrainer:
 
     def fit(self, steps: Sequence[Shape]) -> None:
         """Compile for the largest micro-batch of each length that fits, halving it until one does."""
+        too_many = math.inf  # tokens; each try takes a compile, so a size that has failed is not tried again
         for step in steps:
             shape = step
+            while shape.rows > 1 and math.prod(shape) >= too_many:
+                shape = micro_shape(step, shape.rows // 2)
             while not self._fits(shape):
                 require(shape.rows > 1, f"peft runs out of memory on one row of {shape.length} tokens.")
-                shape = micro_shape(step, shape.rows // 2)
+                too_many, shape = math.prod(shape), micro_shape(step, shape.rows // 2)
                 self.device.release()
             self.shapes[step.length] = shape
         self.optimizer.zero_grad()
