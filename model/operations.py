@@ -143,6 +143,9 @@ class Operations:
         """Return the normed stream. Unlike `norm`, the result must keep the stream's precision."""
         return norm(stream)
 
+    def embed(self, table: Layer, tokens: Tensor) -> Tensor:
+        return table(tokens)
+
     def embed_with_previous(
         self, table: Layer, tokens: Tensor, positions: Tensor, previous: Tensor, scale: Layer
     ) -> Tensor:

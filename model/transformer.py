@@ -203,7 +203,7 @@ class Transformer(nn.Module):
     ) -> tuple[Tensor, Rotary | None]:
         config, rotary = self.config, None
         if self.previous_scale is None:
-            x = self.embedding(tokens)
+            x = self.ops.embed(self.embedding, tokens)
         else:
             previous = tokens.roll(1, dims=1) if previous is None else previous
             x = self.ops.embed_with_previous(self.embedding, tokens, positions, previous, self.previous_scale)

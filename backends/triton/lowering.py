@@ -23,6 +23,7 @@ from tenfold.backends.triton.mlp import Mlp, PendingMlp
 from tenfold.backends.triton.operations import (
     Activation,
     Heads,
+    Lookup,
     PackedAttention,
     SkipGradient,
     add_and_norm,
@@ -59,6 +60,9 @@ class TritonOperations(ShortcutOperations):
     fused_mlp: str = "never"  # as backend.fused_mlp
     # How to recompute an activation, until the next layer takes it.
     _pending_recomputes: dict[object, Recompute] = field(default_factory=dict)
+
+    def embed(self, table: Any, tokens: Tensor) -> Tensor:
+        return table(tokens) if table.weight.grad is None else Lookup.apply(table.weight, table, tokens)
 
     def norm_linear(
         self,

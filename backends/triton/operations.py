@@ -199,3 +199,21 @@ def _destinations(packed: Tensor, attention: Attention, fp8_copy: Fp8Copy | None
 
 def split_heads(packed: Tensor, attention: Attention) -> list[Any]:
     return [part.unflatten(-1, (-1, attention.head_dim)) for part in packed.split(attention.split, dim=-1)]
+
+
+class Lookup(torch.autograd.Function):
+    """An embedding whose gradient touches only the rows that were used. PyTorch's fills and adds a whole table."""
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, table: Any, tokens: Tensor) -> Tensor:
+        """The first argument is the table's weight, which tells autograd that the result needs a gradient."""
+        ctx.table, ctx.tokens = table, tokens.flatten()
+        return table(tokens)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[None, ...]:
+        table, rows = ctx.table, d_output.flatten(0, -2)
+        if table.padding_idx is not None:
+            rows = rows.masked_fill((ctx.tokens == table.padding_idx)[:, None], 0)
+        table.weight.grad.index_add_(0, ctx.tokens, rows)
+        return None, None, None

@@ -412,6 +412,16 @@ def test_a_radeons_attention_issues_only_the_wmmas_that_it_needs_and_few_other_i
 @pytest.mark.parametrize(
     ("device", "dtype"), [("cpu", torch.float16), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
 )
+@pytest.mark.parametrize("time", [20, 32])
+def test_attention_is_right_on_the_tiles_for_short_rows(device, dtype, time, monkeypatch):
+    monkeypatch.setattr(attention, "is_interpreted", lambda tensor: False)
+    case = CausalAttention(2, time, 2, 1, 64, backward=True)
+    assert_close_to_fp64(case, lambda *inputs: case.using(attention.flash_attention, *inputs), device, dtype)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", torch.float16), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("has_masks", [False, True])
 def test_a_radeons_attention_is_right_in_both_its_forms(device, dtype, is_transposed, has_masks, monkeypatch):

@@ -299,6 +299,8 @@ def _launch_attention(
     block, step, warps, stages = tuned if row_bytes <= 128 else (64, 64, 4, 2) if row_bytes <= 256 else (32, 32, 4, 2)
     if amd_card():
         (block, step, warps), stages = _amd_tiling(kernel, row_bytes), 1
+    elif time <= 32 and row_bytes <= 128:  # short questions would fill at most a quarter of the usual tile
+        block, step, warps, stages = 32, 32, 2, 1
     block, step = (128, 64) if is_interpreted(q) else (block, step)
     sizes = time, q.size(2), q.size(2) // k.size(2), q.stride(1), k.stride(1), v.stride(1), dim**-0.5
     tiling = {"DIM": dim, "CHANNELS": channels, "BLOCK": block, "STEP": step, "num_warps": warps, "num_stages": stages}
