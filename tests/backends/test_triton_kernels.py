@@ -286,8 +286,10 @@ def check_launch(card, precision, kernel, arguments, named):
 
 
 def check_compiled(card, config, precision):
-    variants = launch_variants(card, config, precision)
-    assert {attention._attention_keys, optimizer._adamw, optimizer._muon_weights, matmul._matmul} <= variants.keys()
+    # A head in 16 bits keeps our matmul among the launches. `check_fusions_compiled` has the head in FP8.
+    variants = launch_variants(card, config, precision, all_fp8=False)
+    muon = optimizer._muon_casting if precision == "fp8" else optimizer._muon_weights
+    assert {attention._attention_keys, optimizer._adamw, muon, matmul._matmul} <= variants.keys()
     assert len(variants) >= (18 if precision == "fp32" else 19)  # fp32 leaves Muon to BLAS
     for found in variants.values():
         for launch in found[:1] if config == EVERY_SWITCH else found:
