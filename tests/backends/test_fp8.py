@@ -69,7 +69,7 @@ def test_a_step_whose_scales_do_not_fit_is_repeated_and_counts_once(device):
         trainer.step([batch], 1e-5)
     state, rounding = trainer.state(), trainer.rounding()
     assert (state.updates, trainer.repeated_steps) == (2, 1) and state.moments["exp_avg/blocks.0.mlp.up.weight"].any()
-    assert len(rounding) == 11 and all(0 <= found.flushed < 0.1 * found.values for found in rounding.values())
+    assert len(rounding) == 14 and all(0 <= found.flushed < 0.1 * found.values for found in rounding.values())
     assert rounding["blocks.0.mlp.up's weight"].values > 0 == trainer.rounding()["blocks.0.mlp.up's input"].values
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from aborting_build import AbortingBuild
-from head_twice import HeadTwiceBuild
+from extra_heads import ExtraHeadsBuild
 
 from support import (
     GPT2_STYLE,
@@ -181,8 +181,9 @@ def test_a_captured_decoder_reads_each_rows_previous_token(monkeypatch):
 def test_training_compiles_for_a_radeon():
     backend = create_backend("max", open_device("cpu"), target="gfx1201")
     build = backend.build_for(replace(PADDED_STYLE, width=256, mask_keeps_diagonal=False), "train")
-    compiled = compiled_file(HeadTwiceBuild(**vars(build))).read_bytes()
-    assert all(word in compiled for word in (b"gfx1201", b"hipblasLt", b"tenfold_TensorCores", b"tenfold_KeyGradients"))
+    compiled = compiled_file(ExtraHeadsBuild(**vars(build))).read_bytes()
+    kernels = b"tenfold_TensorCores", b"tenfold_KeyGradients", b"tenfold_Widen"
+    assert all(word in compiled for word in (b"gfx1201", b"hipblasLt", *kernels))
 
 
 @slow

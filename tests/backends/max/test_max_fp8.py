@@ -150,11 +150,12 @@ def test_each_kernel_matches_fp64(cli, device):
     assert len({result["case"] for result in results if result["kernel"] != "PyTorch"}) == 6
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("target", "matmul", "marks"),
     [
-        pytest.param("sm_90a", "mojo", [b"tenfold_WarpgroupFp8Matmul"], marks=pytest.mark.exhaustive),
-        pytest.param("sm_90a", "vendor", [b"cublasLtMatmul"], marks=pytest.mark.exhaustive),
+        ("sm_90a", "mojo", [b"tenfold_WarpgroupFp8Matmul"]),
+        ("sm_90a", "vendor", [b"cublasLtMatmul"]),
         ("gfx1201", "vendor", [b"hipblasLtMatmul", b"tenfold_Widen"]),
     ],
 )
