@@ -2,14 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tenfold.backends.hardware.capture import Program
+from tenfold.backends.hardware.capture import Program, queued_read
 from tenfold.backends.hardware.ranks import Ranks
 from tenfold.backends.interface import Batch, Rounding, Shape, StepResult, TrainerSpec, TrainState, count_targets
 from tenfold.backends.optim.batches import checked, padded
@@ -42,6 +42,7 @@ class StepLoop(ABC):
     uses_rng = False  # whether the model uses torch's random generator, which each step then seeds
     repeated_steps = 0
     queued: QueuedStep
+    _queued_read: Callable[[], list[float]] | None = None
 
     def __init__(
         self,
@@ -101,7 +102,11 @@ class StepLoop(ABC):
         )
 
     def _run_update(self) -> None:
+        """If the update is two programs, read the results after the first, so that the next step can be queued."""
         self.programs.update()
+        if self.programs.finish_update:
+            self._queued_read = queued_read(self._results_on_device())
+            self.programs.finish_update()
 
     def _count_from(self, state: TrainState) -> None:
         self.updates, self.scale = state.updates, LossScale(state.loss_scale, state.updates_at_scale)
@@ -123,9 +128,13 @@ class StepLoop(ABC):
     def _clear_loss(self) -> None:
         self.loss_sum.zero_()
 
+    def _results_on_device(self) -> Tensor:
+        return self.results
+
     def _read(self) -> list[float]:
         """Return `results` as numbers. This is the only time that the host waits for the device."""
-        return self.results.tolist()
+        read, self._queued_read = self._queued_read or self._results_on_device().tolist, None
+        return read()
 
     def _prepare_batches(self, batches: Sequence[Batch]) -> tuple[list[Batch], int]:
         """Return as many padded micro-batches as the busiest rank has, and the number of targets on all ranks."""

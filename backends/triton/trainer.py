@@ -1,7 +1,6 @@
 """The optimiser step on the Triton kernels, captured as CUDA graphs in the same way as `compile`'s."""
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,6 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from tenfold.backends.hardware.capture import queued_read
 from tenfold.backends.hardware.ranks import Ranks, explaining_lost_ranks
 from tenfold.backends.interface import Rounding, Shape, StepResult
 from tenfold.backends.optim.programs import StepPrograms
@@ -42,7 +40,6 @@ class TritonTrainer(TorchTrainer):
     """
 
     optimizer: FlatOptimizer
-    _queued_read: Callable[[], list[float]] | None = None
     _all_reduces = False
 
     def _make_programs(self) -> StepPrograms:
@@ -80,14 +77,7 @@ class TritonTrainer(TorchTrainer):
     def _run_update(self) -> None:
         if self._all_reduces:
             _all_reduce_gradients(self.optimizer)
-        self.programs.update()
-        self._queued_read = queued_read(self.results)
-        assert self.programs.finish_update is not None
-        self.programs.finish_update()
-
-    def _read(self) -> list[float]:
-        read, self._queued_read = self._queued_read or super()._read, None
-        return read()
+        super()._run_update()
 
     def join(self, ranks: Ranks) -> None:
         """Make the ranks all-reduce their gradients, between the last micro-batch's graph and the update's."""

@@ -9,7 +9,7 @@ import torch
 from max.driver import Buffer
 from torch import Tensor
 
-from tenfold.backends.hardware.capture import Program, queued_read
+from tenfold.backends.hardware.capture import Program
 from tenfold.backends.interface import Batch, Shape, TrainerSpec, TrainState, load_state
 from tenfold.backends.max.running.replay import Replay
 from tenfold.backends.max.running.runtime import Runtime
@@ -38,7 +38,6 @@ class FlatState(StepLoop):
 
     _pieces: Callable[..., Sequence[Tensor]]
     _add_loss: Callable[[Buffer, Buffer, Buffer], None]
-    _queued_read: Callable[[], list[float]] | None = None
 
     def __init__(
         self,
@@ -146,12 +145,11 @@ class FlatState(StepLoop):
     def _clear_loss(self) -> None:
         self.fixed_tensors["loss"].zero_()
 
-    def _queue_read(self) -> Callable[[], list[float]]:
-        return queued_read(torch.cat([self.fixed_tensors["loss"], self.fixed_tensors["squares"]]))
+    def _results_on_device(self) -> Tensor:
+        return torch.cat([self.fixed_tensors["loss"], self.fixed_tensors["squares"]])
 
     def _read(self) -> list[float]:
-        read, self._queued_read = self._queued_read or self._queue_read(), None
-        loss, squares = read()
+        loss, squares = super()._read()
         return [loss, math.sqrt(squares)]
 
     def _reserve_memory(self) -> None:
@@ -172,12 +170,6 @@ class FlatState(StepLoop):
     def _score(self, shape: Shape) -> None:
         for tokens, targets in self._batch(shape):
             self._add_loss(tokens, targets, self.fixed_inputs["loss"])
-
-    def _run_update(self) -> None:
-        self.programs.update()
-        self._queued_read = self._queue_read()
-        assert self.programs.finish_update is not None
-        self.programs.finish_update()
 
     def _update(self) -> None:
         if self.frozen_gradients:
