@@ -87,7 +87,8 @@ class FixedShapeDecoder(TorchDecoder):
     def _capture(self) -> None:
         (self.step,) = capture([self._step])
         self.tokens.add_(1).remainder_(self.model.config.vocab_size)  # a different token from the warm-up's
-        self.step()  # at position 0, so that neither step reads the previous token
+        self.positions.zero_()  # so that neither step reads the previous token, which the first one changes
+        self.step()
         replayed = self.next_logits.clone()
         self._step()
         require_same_results({"logits": replayed}, {"logits": self.next_logits}, self.device)

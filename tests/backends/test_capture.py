@@ -141,6 +141,18 @@ def test_pytorchs_decoder_warms_up(calls):
     assert_warmed_up(calls)
 
 
+def test_a_decoder_that_reads_the_previous_token_passes_the_replay_check_after_it_has_been_timed(monkeypatch):
+    monkeypatch.setattr("tenfold.backends.pytorch.decoder.capture", lambda programs: programs)
+    model = build_model(SHORTCUT_STYLE, random_weights(SHORTCUT_STYLE))
+    decoder = FixedShapeDecoder(model, 1, open_device("cpu"), "fp32", lambda model: model, True)
+    decoder.positions.fill_(5)  # where timing a layout leaves it
+    decoder._capture()
+    prompt = torch.arange(6)[None]
+    decoder.prefill(prompt[:, :5])
+    expected = build_model(SHORTCUT_STYLE, random_weights(SHORTCUT_STYLE))(prompt)[:, -1]
+    torch.testing.assert_close(decoder.decode(prompt[:, 5]), expected, atol=1e-4, rtol=1e-4)
+
+
 @needs_triton
 @pytest.mark.parametrize(("precision", "matrices"), [("fp32", "adamw"), ("fp8", "muon")])
 def test_tritons_trainer_and_decoder_warm_up(triton_calls, monkeypatch, precision, matrices):
