@@ -22,6 +22,8 @@ from tenfold.conf.schema import default_sections, preset_keys, to_settings, unkn
 from tenfold.errors import UserError, require, require_choice
 from tenfold.experiments.settings import AUTO_MODEL, AUTO_SIZES, Settings
 
+# Our recipes only give these keys defaults. A run that has begun keeps its own values, and model=auto may choose.
+_OUR_RECIPES, _RECIPE_DEFAULTS = ("fast", "fastest"), {"optimizer.beta2", "optimizer.weight_decay"}
 _AUTO_RECIPE = "recipe=fast"  # what model=auto takes if no recipe is named, since it exports everywhere
 
 
@@ -90,6 +92,10 @@ def _plan(arguments: Arguments) -> Plan:
             typed = by_hand | _keys_set_by_files(combination, arguments.config_dir)
         if _set_heads(composed, by_hand):
             typed, implied = typed - {"model.heads"}, {"model.heads"}
+        if _choice("recipe", combination) in _OUR_RECIPES:
+            others = [text for text in combination if not (_choice("recipe", [text]) or _choice("model", [text]))]
+            defaults = _RECIPE_DEFAULTS - by_hand - _keys_set_by_files(others, arguments.config_dir)
+            typed, implied = typed - defaults, implied | defaults
         chose_model = any(key.partition(".")[0] == "model" for key in by_hand)
         chose_model |= composed.get("model") != default_sections()["model"]
         for texts in itertools.product(*arguments.texts.values()):

@@ -180,9 +180,13 @@ class ModelConfig:
         return self.positions != "rotary" and not self.qk_norm and self.query_scale == 1
 
     @property
+    def block_parameters(self) -> int:
+        """Return the parameters of all the blocks' matrices."""
+        return self.layers * self.width * (self.qkv_width + self.attention_width + self.up_width + self.hidden_width)
+
+    @property
     def matmul_parameters(self) -> int:
-        block = self.width * (self.qkv_width + self.attention_width + self.up_width + self.hidden_width)
-        return self.layers * block + self.width * self.vocab_size
+        return self.block_parameters + self.width * self.vocab_size
 
     def flops_per_token(self) -> int:
         """Return the FLOPs of the forward and backward pass for one token, at the full context."""
@@ -281,6 +285,7 @@ PRESETS = {
             _MODERN,
             name="314m-shortcuts",
             heads=8,
+            rotary_base=100_000.0,
             embedding_norm=True,
             value_embeddings=3,
             previous_token=True,

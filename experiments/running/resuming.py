@@ -8,6 +8,7 @@ from typing import Any
 
 from tenfold import storage
 from tenfold.backends import backend_module
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.backends.registry import backend_info
 from tenfold.console import say
 from tenfold.errors import UserError, require
@@ -159,6 +160,8 @@ def _keys_before_version_4(latest: Checkpoint, run: RunFolder, settings: Setting
     """Gather what the checkpoint, its run's folder and the record of its last session say."""
     lineage, progress, model = latest.lineage, latest.progress, latest.model
     keys: Keys = {"train.keep": max(TrainConfig.keep, len(run.checkpoint_folders()))}
+    # No recipe changed these before version 4.
+    keys |= {f"optimizer.{name}": getattr(OptimizerConfig, name) for name in ("beta2", "weight_decay")}
     if lineage.stage == "pretrain" and progress.step and progress.position % progress.step == 0:
         keys["train.tokens_per_step"] = progress.position // progress.step * model.context
     if isinstance(model, OpaqueConfig):

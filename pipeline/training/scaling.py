@@ -1,6 +1,6 @@
 """The scaling rules: a model's size, its step size, learning rate and weight decay, from the length of its run.
 
-They are pure functions, and each constant names its source. docs/results.md has their one test, on a CPU.
+They are pure functions, and each constant names its source. docs/results.md has their tests.
 """
 
 import math
@@ -11,7 +11,8 @@ from dataclasses import replace
 from tenfold.errors import UserError
 from tenfold.model.config import ModelConfig, round_up
 
-# nanochat's proportions, in scripts/base_train.py at 92d63d4. It counts the parameters of the blocks and the head.
+# nanochat's proportions, in scripts/base_train.py at 92d63d4. It counts the head's parameters too, and we count only
+# the blocks'. That matters for small models, which are mostly their head, and which a GPU runs less efficiently.
 TOKENS_PER_PARAMETER, _WIDTH_PER_LAYER, _HEAD_SIZE = 12, 64, 128
 _MAX_LAYERS = 64
 
@@ -85,6 +86,6 @@ def best_size(
 
     def distance(model: ModelConfig) -> float:
         tokens = min(run_tokens(model), _MAX_GROWTH * MAX_EPOCHS * corpus_tokens)
-        return abs(math.log(tokens / (TOKENS_PER_PARAMETER * model.matmul_parameters)))
+        return abs(math.log(tokens / (TOKENS_PER_PARAMETER * model.block_parameters)))
 
     return min(models, key=distance)

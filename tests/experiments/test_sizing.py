@@ -51,13 +51,13 @@ def test_more_hours_give_a_larger_model_with_larger_steps_and_about_12_tokens_a_
     short, long = sized("train.hours=1"), sized("train.hours=24")
     for settings in (short, long):
         tokens = 50e12 * 3600 * settings.train.hours / settings.model.flops_per_token()
-        assert 8 < tokens / settings.model.matmul_parameters < 18
+        assert 8 < tokens / settings.model.block_parameters < 18
     assert long.train.tokens_per_step > short.train.tokens_per_step
     assert long.optimizer.weight_decay < short.optimizer.weight_decay
 
 
 def test_a_length_in_tokens_sizes_the_model_without_a_speed(sized):
-    assert sized("train.tokens=1e9").model.matmul_parameters == pytest.approx(1e9 / 12, rel=0.15)
+    assert sized("train.tokens=1e9").model.block_parameters == pytest.approx(1e9 / 12, rel=0.15)
 
 
 def test_too_little_memory_gives_a_smaller_model_and_says_so(sized, capfd):
@@ -70,7 +70,7 @@ def test_too_little_memory_gives_a_smaller_model_and_says_so(sized, capfd):
 def test_too_little_text_ends_the_run_after_four_epochs_and_says_so(sized, capfd):
     settings = sized("train.hours=24", corpus_tokens=10**7)
     assert settings.train.max_epochs == 4
-    assert settings.model.matmul_parameters < 10**7
+    assert settings.model.block_parameters < 10**7
     assert "The text runs out" in capfd.readouterr().err
 
 
@@ -89,6 +89,8 @@ def test_the_recipe_gives_the_block_and_the_optimiser_but_not_the_size(sized, re
     assert settings.model.switches() == plain.model.switches()
     assert (settings.optimizer.matrices, settings.train.decay) == (plain.optimizer.matrices, plain.train.decay)
     assert settings.model.width < plain.model.width
+    assert settings.optimizer.beta2 == plain.optimizer.beta2
+    assert settings.optimizer.weight_decay != plain.optimizer.weight_decay
 
 
 def test_without_a_recipe_it_takes_the_fast_one_in_the_library_too():

@@ -53,6 +53,18 @@ def test_a_recipe_gives_a_new_model_heads_of_128_and_leaves_a_stored_model_its_o
     assert "314m-modern, not 314m-shortcuts" in refused(*keys, "train.steps=3", "recipe=fastest")
 
 
+def test_a_recipe_leaves_a_run_the_optimiser_settings_that_it_began_with(cli):
+    def settings(*more):
+        optimizer = cli(*keys, *more).record.config["optimizer"]
+        return optimizer["beta2"], optimizer["weight_decay"]
+
+    keys = [*RESUME, "device=cpu", "recipe=fast", "model.layers=1", "model.width=32", "model.context=16"]
+    keys += ["model.vocab_size=512", "train.tokens_per_step=16", "train.sample_tokens=0", "train.eval_steps=1"]
+    assert settings("train.steps=1", "run=new") == (0.995, 0.05)
+    assert settings("train.steps=1", "optimizer.beta2=0.95", "optimizer.weight_decay=0.1") == (0.95, 0.1)
+    assert settings("train.steps=2") == (0.95, 0.1)
+
+
 def test_the_runs_name_alone_resumes_it_to_the_bits_of_an_unbroken_run(cli):
     write_corpus("a.txt")
     write_corpus("b.txt", 5000)

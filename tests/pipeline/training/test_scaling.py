@@ -28,13 +28,13 @@ def test_the_default_step_grows_with_the_run(tokens, step):
 
 @pytest.mark.parametrize(("layers", "width"), [(6, 384), (12, 768), (20, 1280)])
 def test_the_budget_of_one_of_nanochats_models_chooses_its_shape(layers, width):
-    parameters = 12 * layers * width**2 + 30_000 * width
-    model = chosen(12 * parameters * (6 * parameters + 12 * layers * width * 1024))
+    in_blocks = 12 * layers * width**2
+    model = chosen(12 * in_blocks * (6 * (in_blocks + 30_000 * width) + 12 * layers * width * 1024))
     assert (model.layers, model.width, model.head_dim) == (layers, width, 128)
 
 
 def test_a_small_corpus_limits_the_model_however_much_time_there_is():
-    assert chosen(1e24, corpus_tokens=10**8).matmul_parameters == pytest.approx(4e8 / 6, rel=0.2)
+    assert chosen(1e24, corpus_tokens=10**8).block_parameters == pytest.approx(4e8 / 6, rel=0.2)
 
 
 @pytest.mark.parametrize("fixed", [{"layers": 3}, {"width": 320}, {"width": 100}, {"heads": 3}])
