@@ -3,8 +3,9 @@
 import shlex
 from dataclasses import asdict
 
+from tenfold.backends.optim.update import OptimizerConfig
 from tenfold.backends.registry import all_backends
-from tenfold.experiments.records import Record, with_muon
+from tenfold.experiments.records import Record
 from tenfold.experiments.report.speeds import Race, Ratio, speed
 from tenfold.model.config import PRESETS
 
@@ -51,8 +52,8 @@ def backend_keys(record: Record) -> list[str]:
 def training_command(record: Record) -> str:
     words, train = ["stage=pretrain", *_model_keys(record), *backend_keys(record)], record.config.get("train", {})
     words += [f"memory_gib={cap:g}"] if (cap := record.config.get("memory_gib")) else []
-    if with_muon(record):
-        words.append("optimizer.matrices=muon")
+    recorded, usual = record.config.get("optimizer", {}), asdict(OptimizerConfig())
+    words += [_key(f"optimizer.{key}", recorded[key]) for key in usual if recorded.get(key, usual[key]) != usual[key]]
     if train.get("tokens_per_step"):  # the benchmark may have rounded it up, and training does not
         words.append(_key("train.tokens_per_step", record.tokens_per_step))
     words += [_key(f"train.{key}", train[key]) for key in _MEMORY_KEYS if train.get(key)]

@@ -57,6 +57,12 @@ class Trials:
     def _repeats(self, record: Record) -> list[Record]:
         return [run for run in self.runs if _but_for_seed(run) == _but_for_seed(record)]
 
+    def loss_in_words(self, record: Record) -> str:
+        """Return the run's loss, or the highest if it was repeated with other seeds."""
+        repeats = self._repeats(record)
+        seeds = len(set(map(seed_of, repeats)))
+        return f"{max(map(loss, repeats)):.3f}" + (f" or less with each of {seeds} seeds," if seeds > 1 else "")
+
     @property
     def winners(self) -> list[Record]:
         """Return the Muon runs that reached the target with every seed."""
@@ -116,9 +122,7 @@ def recipe_text(sweep: Trials) -> str:
         return f"None: {learner(tried)} got no lower than {loss(tried):.3f}." if tried else "Unmeasured."
     beside = min((run for run in sweep.winners if label(run) == label(best)), key=seconds, default=None)
     run = beside or min(sweep.winners, key=tokens)
-    repeats = sweep._repeats(run)
-    reached = f"{max(map(loss, repeats)):.3f}"
-    reached += f" or less with each of {seeds} seeds," if (seeds := len(set(map(seed_of, repeats)))) > 1 else ""
+    reached = sweep.loss_in_words(run)
     text = f"{learner(run)} reaches {reached} in {tokens(run):,} tokens, {tokens(run) / tokens(best):.0%} as many."
     if beside is None:
         return f"{text} Its time on {spoken_name(best)} is unmeasured."

@@ -69,13 +69,16 @@ def _nanochat_sentence(theirs: Record, runs: Sequence[Record]) -> str:
     )
     if not runs:
         return f"{text} None of our runs stands beside it."
-    if winners := learning.Trials(list(runs), theirs, None).winners:
-        ours = min(winners, key=learning.seconds)
+    trials = learning.Trials(list(runs), theirs, None)
+    if trials.winners:
+        ours = min(trials.winners, key=learning.seconds)
+        model = ours.config["model"]
         gain = learning.seconds(theirs) / learning.seconds(ours)
         outcome = f"{gain:.2f}× sooner" if gain > 1 else f"{1 / gain:.2f}× later"
         return (
-            f"{text} {learning.learner(ours)}, on {spoken_name(ours)}, gets there with every seed in "
-            f"{learning.tokens(ours):,} tokens and {learning.seconds(ours):,.1f} s, which is {outcome}."
+            f"{text} Our {model['layers']}x{model['width']} model, on {spoken_name(ours)}, reaches "
+            f"{trials.loss_in_words(ours)} in {learning.tokens(ours):,} tokens "
+            f"and {learning.seconds(ours):,.1f} s, which is {outcome}."
         )
     lowest = min(map(learning.loss, runs))
     return f"{text} No run of ours gets there with every seed, and the lowest loss is {lowest:.3f}."

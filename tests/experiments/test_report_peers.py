@@ -18,6 +18,7 @@ def row(backend, speed, **changes):
 
 def run(backend, steps, loss, seconds, seed=0, eval_steps=32, data="code", **changes):
     config = {"seed": seed, "optimizer": {"matrices": "muon"}, "train": {"eval_steps": eval_steps}}
+    config["model"] = {"layers": 10, "width": 640}
     metrics = {"validation_loss": loss, "stepping_seconds": seconds, "trained_tokens": 1000 * steps, "data": data}
     metrics |= {"last_step": steps, "total_steps": steps, "epochs": 1, "lr": 1}
     return row(backend, 1000 * steps / seconds, config=config, metrics=metrics, first_step=1, **changes)
@@ -34,7 +35,8 @@ def test_accelerate_is_held_against_the_loop_as_written_and_the_best_stock_loop_
 def test_nanochats_loss_must_be_reached_with_every_seed():
     runs = [run("nanochat", 300, 1.5, 90), run("triton", 200, 1.49, 30), run("triton", 200, 1.51, 30, seed=1)]
     assert "No run of ours gets there with every seed, and the lowest loss is 1.490" in peers.nanochat(runs).text
-    assert "60.0 s, which is 1.50× sooner" in peers.nanochat([*runs, run("triton", 400, 1.4, 60)]).text
+    text = peers.nanochat([*runs, run("triton", 400, 1.4, 60), run("triton", 400, 1.45, 61, seed=1)]).text
+    assert "1.450 or less with each of 2 seeds, in 400,000 tokens and 60.0 s, which is 1.50× sooner" in text
     assert "which is 2.00× later" in peers.nanochat([*runs, run("triton", 900, 1.4, 180)]).text
 
 
