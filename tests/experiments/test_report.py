@@ -428,6 +428,11 @@ def test_the_committed_tables_are_what_the_committed_records_give(tmp_path):
     assert table in (ROOT / "README.md").read_text()
 
 
+def test_published_records_name_no_absolute_path():
+    records = (ROOT / "results/published/records").rglob("*.json")
+    assert [path.name for path in records if '": "/' in path.read_text()] == []
+
+
 def test_a_fault_in_fp32_gives_the_ratio_with_and_without_its_fix():
     rows = row("naive", 100), row("naive", 500, variant="with TORCH_BLAS_PREFER_HIPBLASLT=0"), row("compile", 4000)
     assert "8.00× against it with the fix, and 40.00× without" in said("A fault in fp32", *rows)
