@@ -52,7 +52,7 @@ def _section(folder: str, device: str, records: Sequence[Record]) -> Section:
     # A CPU that only prepared and exported for a GPU has nothing to answer.
     trained = any(record.stage not in ("prepare", "export", "precompile", "doctor", "ops") for record in records)
     findings = verdict(records) if device and trained else []
-    all_tables = [*peers.own_loop_table(records), *tables(records)]
+    all_tables = [*peers.own_loop_table(records), *peers.nanochat_table(records), *tables(records)]
     return Section(title, slug, provenance, findings, all_tables, plots(records), make_overview(title, records))
 
 
@@ -62,7 +62,7 @@ def report_files(all_sections: Sequence[Section]) -> dict[str, str]:
     notes = [] if on_gpu else ["No GPU is measured here. A CPU's results say nothing about a GPU's."]
     files = {_MARKDOWN: markdown(notes, all_sections), PAGE: html(notes, all_sections)}
     files |= {f"plots/{section.slug}-{plot.name}.svg": plot.svg for section in all_sections for plot in section.plots}
-    for name in (*TABLE_NAMES, peers.OWN_LOOP_TABLE, *PROJECTED_TABLES):
+    for name in (*TABLE_NAMES, peers.OWN_LOOP_TABLE, peers.NANOCHAT_TABLE, *PROJECTED_TABLES):
         frames = [
             t.frame.assign(Device=section.title) for section in all_sections for t in section.tables if t.name == name
         ]

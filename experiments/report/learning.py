@@ -59,7 +59,7 @@ class Trials:
 
     def loss_in_words(self, record: Record) -> str:
         """Return the run's loss, or the highest if it was repeated with other seeds."""
-        repeats = self._repeats(record)
+        repeats = self._repeats(record) or [record]
         seeds = len(set(map(seed_of, repeats)))
         return f"{max(map(loss, repeats)):.3f}" + (f" or less with each of {seeds} seeds," if seeds > 1 else "")
 

@@ -15,6 +15,7 @@ from tenfold.experiments.report.tables import Table, against_baseline
 from tenfold.experiments.report.verdict import Finding, command_line, mojo_gain, ten_times, training_race
 
 _STAGES = {"pretrain": "Pretraining", "sft": "Fine-tuning", "infer": "Decoding"}
+_CLEAR_GAIN = 1.2  # a smaller one hardly pays for a second toolchain and its compile times
 
 
 class Overview(NamedTuple):
@@ -88,7 +89,8 @@ def _is_mojo_worth_it(records: Sequence[Record]) -> Finding:
     race, gain = result
     stock = race.default("compile", gain.of.precision)
     beside = f", and {Ratio(gain.of, stock)} against {spoken_name(stock)}" if stock and stock is not gain.to else ""
-    answer = "It is as fast, and no faster" if gain.is_tie else "Yes" if gain.value > 1 else "Not for speed"
+    answer = "Yes" if gain.value >= _CLEAR_GAIN else "A little" if gain.value > 1 else "Not for speed"
+    answer = "It is as fast, and no faster" if gain.is_tie else answer
     work = f" ({race.work})" if (quoted := training_race(records)) and quoted.work != race.work else ""
     return Finding(
         topic,

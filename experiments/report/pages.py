@@ -18,7 +18,8 @@ METHOD = (
     "95% intervals within a run, widened by the machine's drift where the baseline ran again at the end. Two speeds "
     "whose ranges overlap are a tie."
 )
-_SHOWN_TABLES = ("ladder", "own-loop", "scaling", "profile", "projected", "not-run")  # the long ones are only linked
+# The long tables are only linked.
+_SHOWN_TABLES = ("ladder", "own-loop", "nanochat", "scaling", "profile", "projected", "not-run")
 _STYLE = """
 :root { color-scheme: light dark; --faint: #f0f3f6; --line: #d8dde2 }
 body { font: 16px/1.45 system-ui, sans-serif; max-width: 60rem; margin: auto; padding: 1rem }

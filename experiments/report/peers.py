@@ -19,7 +19,7 @@ _LOOPS = {
     "accelerate-fp8": "With accelerate in FP8",
     "accelerate-unrecognized": "With accelerate, if the model is not recognised",
 }
-OWN_LOOP_TABLE = "own-loop"
+OWN_LOOP_TABLE, NANOCHAT_TABLE = "own-loop", "nanochat"
 
 
 def _beside_newest(records: Sequence[Record], backend: str) -> list[Record]:
@@ -62,45 +62,67 @@ def own_loop_table(records: Sequence[Record]) -> list[Table]:
     return [Table(OWN_LOOP_TABLE, "A user's own training loop", pd.DataFrame(rows))] if rows else []
 
 
-def _nanochat_sentence(theirs: Record, runs: Sequence[Record]) -> str:
-    text = (
-        f"On {theirs.metrics.get('data')}, {theirs.model} reaches a validation loss of {learning.loss(theirs):.3f} "
-        f"in {learning.tokens(theirs):,} tokens and {learning.seconds(theirs):,.1f} s."
-    )
-    if not runs:
-        return f"{text} None of our runs stands beside it."
-    trials = learning.Trials(list(runs), theirs, None)
-    if trials.winners:
-        ours = min(trials.winners, key=learning.seconds)
-        model = ours.config["model"]
-        gain = learning.seconds(theirs) / learning.seconds(ours)
-        outcome = f"{gain:.2f}× sooner" if gain > 1 else f"{1 / gain:.2f}× later"
-        return (
-            f"{text} Our {model['layers']}x{model['width']} model, on {spoken_name(ours)}, reaches "
-            f"{trials.loss_in_words(ours)} in {learning.tokens(ours):,} tokens "
-            f"and {learning.seconds(ours):,.1f} s, which is {outcome}."
-        )
-    lowest = min(map(learning.loss, runs))
-    return f"{text} No run of ours gets there with every seed, and the lowest loss is {lowest:.3f}."
-
-
 def _scored_on(record: Record) -> tuple[object, ...]:
     """Return what decides the validation text, which two runs must share for their losses to be compared."""
     steps = record.config.get("train", {}).get("eval_steps")
     return record.comparison, record.metrics.get("data"), record.context, record.tokens_per_step, steps
 
 
-def nanochat(records: Sequence[Record]) -> Finding:
+def _nanochat_trials(records: Sequence[Record]) -> list[learning.Trials]:
+    """Return nanochat's newest run for each text and size, with the runs of ours that stand beside it."""
     whole = [record for record in sorted(records, key=lambda r: r.id) if counts(record) and learning.is_whole(record)]
     newest = {(r.metrics.get("data"), r.model): r for r in whole if r.backend == "nanochat"}
-    sentences = [
-        _nanochat_sentence(
-            theirs, [r for r in whole if r.backend != "nanochat" and _scored_on(r) == _scored_on(theirs)]
-        )
+    ours = [record for record in whole if record.backend != "nanochat"]
+    return [
+        learning.Trials([run for run in ours if _scored_on(run) == _scored_on(theirs)], theirs, None)
         for theirs in newest.values()
     ]
-    text = " ".join([*sentences, "Runs this short say little about one of days."]) if sentences else "Unmeasured."
-    return Finding("Against nanochat", text)
+
+
+def _soonest(trials: learning.Trials) -> Record | None:
+    return min(trials.winners, key=learning.seconds, default=None)
+
+
+def _nanochat_outcome(trials: learning.Trials) -> str:
+    if ours := _soonest(trials):
+        gain = learning.seconds(trials.reference) / learning.seconds(ours)
+        return f"{gain:.2f}× sooner" if gain > 1 else f"{1 / gain:.2f}× later"
+    return "not with every seed" if any(map(trials.reaches, trials.runs)) else "in no run"
+
+
+def nanochat(records: Sequence[Record]) -> Finding:
+    topic, compared = "Against nanochat", [trials for trials in _nanochat_trials(records) if trials.runs]
+    if not compared:
+        return Finding(topic, "Unmeasured.")
+    outcomes = "; ".join(
+        f"{_nanochat_outcome(trials)} for {trials.reference.model} on {trials.reference.metrics.get('data')}"
+        for trials in compared
+    )
+    longest = max(learning.seconds(trials.reference) for trials in compared)
+    return Finding(
+        topic,
+        f"On the same batches, we reach nanochat's final validation loss {outcomes}. "
+        f"Its runs last at most {longest:,.0f} s, and say little about one of days.",
+    )
+
+
+def nanochat_table(records: Sequence[Record]) -> list[Table]:
+    rows = []
+    for trials in _nanochat_trials(records):
+        ours = _soonest(trials) or min(trials.runs, key=learning.loss, default=None)
+        rows += [
+            {
+                "Text": str(run.metrics.get("data")),
+                "Model": "{layers} × {width}".format_map(run.config["model"]),
+                "Backend": spoken_name(run),
+                "Tokens": f"{learning.tokens(run):,}",
+                "Validation loss": trials.loss_in_words(run).removesuffix(","),
+                "Seconds": f"{learning.seconds(run):,.1f}",
+                "Reaches nanochat's loss": _nanochat_outcome(trials) if run is ours else "",
+            }
+            for run in filter(None, (trials.reference, ours))
+        ]
+    return [Table(NANOCHAT_TABLE, "Against nanochat", pd.DataFrame(rows))] if rows else []
 
 
 def lora(records: Sequence[Record]) -> Finding:

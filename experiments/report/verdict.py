@@ -257,7 +257,7 @@ def _payback(quoted: Race, records: Sequence[Record]) -> Finding:
 
 def command_line(race: Race) -> Finding:
     best, choice = _ends(race)[1], advised_record(race)
-    text = f"{display_name(choice)}."
+    text = f"On this device, {spoken_name(choice)}."
     if choice is not best and Ratio(best, choice).is_tie:
         text += f" It ties with {spoken_name(best)}, and needs less setting up."
     return Finding("What to use", text, training_command(choice))

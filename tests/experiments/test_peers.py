@@ -58,8 +58,7 @@ def test_nanochat_learns_the_sample_and_is_held_against_our_run(cli, tmp_path):
     options = ["--layers=1", "--context=32", "--steps=30", "--device=cpu", "--comparison=one"]
     assert nanochat_peer.main(os.environ["NANOCHAT"], *options) == 0
     text = peers.nanochat(load_records(tmp_path / "results")).text
-    assert "nanochat-1x128 reaches" in text
-    assert "None of our runs" not in text
+    assert "for nanochat-1x128 on" in text
 
 
 def assert_peft_follows():

@@ -34,16 +34,22 @@ def test_accelerate_is_held_against_the_loop_as_written_and_the_best_stock_loop_
 
 def test_nanochats_loss_must_be_reached_with_every_seed():
     runs = [run("nanochat", 300, 1.5, 90), run("triton", 200, 1.49, 30), run("triton", 200, 1.51, 30, seed=1)]
-    assert "No run of ours gets there with every seed, and the lowest loss is 1.490" in peers.nanochat(runs).text
-    text = peers.nanochat([*runs, run("triton", 400, 1.4, 60), run("triton", 400, 1.45, 61, seed=1)]).text
-    assert "1.450 or less with each of 2 seeds, in 400,000 tokens and 60.0 s, which is 1.50× sooner" in text
-    assert "which is 2.00× later" in peers.nanochat([*runs, run("triton", 900, 1.4, 180)]).text
+    assert "loss not with every seed" in peers.nanochat(runs).text
+    assert "loss in no run" in peers.nanochat([runs[0], runs[2]]).text
+    assert "loss 2.00× later" in peers.nanochat([*runs, run("triton", 900, 1.4, 180)]).text
+    runs += [run("triton", 400, 1.4, 60), run("triton", 400, 1.45, 61, seed=1)]
+    assert "loss 1.50× sooner" in peers.nanochat(runs).text
+    (table,) = peers.nanochat_table(runs)
+    assert table.frame[["Tokens", "Validation loss", "Seconds"]].to_numpy().tolist() == [
+        ["300,000", "1.500", "90.0"],
+        ["400,000", "1.450 or less with each of 2 seeds", "60.0"],
+    ]
 
 
 @pytest.mark.parametrize("other", [{"eval_steps": 8}, {"data": "wiki"}, {"comparison": "two"}, {"gate": "skipped"}])
 def test_a_loss_on_other_text_or_from_an_unchecked_run_is_not_held_against_nanochats(other):
     runs = [run("nanochat", 300, 1.5, 90), run("triton", 200, 1.0, 30, **other)]
-    assert "None of our runs stands beside it" in peers.nanochat(runs).text
+    assert not peers.nanochat(runs).is_measured
 
 
 def test_lora_is_held_against_peft_only_if_their_losses_agreed():
