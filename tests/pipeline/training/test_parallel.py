@@ -159,7 +159,10 @@ def test_when_a_rank_is_stopped_so_is_the_job_and_its_last_checkpoint_is_whole(c
     os.kill(ranks[victim].pid, stop)
     messages = job.communicate(timeout=120)[1]
     assert job.returncode and not any(rank.is_running() for rank in ranks.values())
-    assert ("Stopped by request, and saved" if stop == signal.SIGTERM else "cannot be reached") in messages
+    if stop == signal.SIGTERM:
+        assert "Stopped by request, and saved" in messages
+    else:  # torchrun's own SIGTERM may reach the other rank before it has reported the lost one
+        assert "cannot be reached" in messages or "Interrupted. What was finished is kept" in messages
     step = RUN.latest().progress.step
     resumed = cli(*PRETRAIN, f"train.steps={step + 1}").record
     assert resumed.first_step == step + 1
