@@ -26,7 +26,7 @@ Weights = Mapping[str, Tensor]
 
 # The stored first values of the scales that do not start at 1, by the end of their names.
 _FIRST_SCALES = {"skip_scale": 0.1 / FAST_ROLE, "previous_scale": 0.0}
-_VALUE_EMBEDDING_GAIN = 3.0  # this reached a slightly lower loss than 1
+_FIRST_VALUE_SCALE = 3.0  # Starting the value embeddings this much larger lowered the loss slightly.
 
 
 class _NoSampling(TorchFunctionMode):
@@ -101,7 +101,7 @@ def initial_weights(config: AnyConfig, seed: int) -> dict[str, Tensor]:
         if (first := first_scale(name)) is not None:
             weights[name] = torch.full(shape, first)
         elif name.endswith(".value_scale.weight"):
-            weights[name] = torch.full(shape, _VALUE_EMBEDDING_GAIN)
+            weights[name] = torch.full(shape, _FIRST_VALUE_SCALE)
         elif name.startswith("value_embeddings."):
             weights[name] = torch.empty(shape).normal_(0, config.width**-0.5 / FAST_ROLE, generator=generator)
         elif role in ("bias", "norm"):

@@ -5,7 +5,7 @@ defaults:
 heads_of: 128 # a new model gets as many heads of this size as its width holds, unless the user chooses
 optimizer:
   matrices: muon
-  beta2: 0.995 # the rows of rare tokens need a long memory
+  beta2: 0.995 # Averaging the second moment over more steps lowered the loss.
   weight_decay: 0.05
 train:
   decay: wsd

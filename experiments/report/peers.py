@@ -69,7 +69,7 @@ def _scored_on(record: Record) -> tuple[object, ...]:
 
 
 def _nanochat_trials(records: Sequence[Record]) -> list[learning.Trials]:
-    """Return nanochat's newest run for each text and size, with the runs of ours that stand beside it."""
+    """Return nanochat's newest run for each text and size, with our runs that were scored on the same text."""
     whole = [record for record in sorted(records, key=lambda r: r.id) if counts(record) and learning.is_whole(record)]
     newest = {(r.metrics.get("data"), r.model): r for r in whole if r.backend == "nanochat"}
     ours = [record for record in whole if record.backend != "nanochat"]

@@ -160,7 +160,7 @@ def _keys_before_version_4(latest: Checkpoint, run: RunFolder, settings: Setting
     """Gather what the checkpoint, its run's folder and the record of its last session say."""
     lineage, progress, model = latest.lineage, latest.progress, latest.model
     keys: Keys = {"train.keep": max(TrainConfig.keep, len(run.checkpoint_folders()))}
-    # No recipe changed these before version 4.
+    # Before checkpoint version 4 the recipes left these at their defaults, so an old run must not take the new values.
     keys |= {f"optimizer.{name}": getattr(OptimizerConfig, name) for name in ("beta2", "weight_decay")}
     if lineage.stage == "pretrain" and progress.step and progress.position % progress.step == 0:
         keys["train.tokens_per_step"] = progress.position // progress.step * model.context
