@@ -1,5 +1,6 @@
 """stage=profile: where a training step's time goes, with a trace for Perfetto."""
 
+import math
 import os
 import re
 import time
@@ -65,13 +66,20 @@ def profiled(on_gpu: bool) -> Iterator[Any]:
 
 
 def busy_seconds(events: Iterable[Any], on_gpu: bool) -> "Counter[tuple[str, str]]":
-    """Return the seconds spent in each operation or kernel, keyed by its part of the step and its name."""
+    """Return the seconds spent in each operation or kernel, keyed by its part of the step and its name.
+
+    Time in which kernels overlap counts once, for the one that ends first. The other may only be waiting for it.
+    """
     seconds: Any = Counter()
-    for event in events:
-        if not on_gpu:
+    if not on_gpu:
+        for event in events:
             seconds[_host_part(event), event.name] += event.self_cpu_time_total / 1e6
-        elif event.device_type == DeviceType.CUDA and event.name != UPDATE_SCOPE:
-            seconds[part_of(event.name), event.name] += event.time_range.elapsed_us() / 1e6
+        return seconds
+    kernels = [event for event in events if event.device_type == DeviceType.CUDA and event.name != UPDATE_SCOPE]
+    counted_until = -math.inf
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
+        start, counted_until = max(kernel.time_range.start, counted_until), kernel.time_range.end
+        seconds[part_of(kernel.name), kernel.name] += (counted_until - start) / 1e6
     return seconds
 
 

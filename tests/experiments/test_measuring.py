@@ -6,6 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from torch.autograd.profiler_util import FunctionEvent
+from torch.profiler import DeviceType
 
 from support import SMALL
 from tenfold.backends.hardware.device import open_device
@@ -16,7 +18,7 @@ from tenfold.experiments.benchmarks.contenders import Contender
 from tenfold.experiments.benchmarks.kernel_cases import Matmul
 from tenfold.experiments.records.meter import Meter
 from tenfold.experiments.stages.kernels import race
-from tenfold.experiments.stages.profile import PARTS, part_of
+from tenfold.experiments.stages.profile import PARTS, busy_seconds, part_of
 from tenfold.pipeline import infer
 from tenfold.pipeline.data import DataConfig
 from tenfold.pipeline.prepare import find_tokens
@@ -48,6 +50,13 @@ def test_the_profile_accounts_for_a_whole_step_and_leaves_a_trace(cli):
 )
 def test_a_gpu_kernel_is_known_by_its_name(kernel, part):
     assert part_of(kernel) == part
+
+
+def test_time_in_which_kernels_overlap_counts_once():
+    spans = {"norm": (20, 130), "gemm": (0, 100), "attention": (200, 250)}  # the norm starts early, and waits
+    events = [FunctionEvent(0, name, 0, *span, device_type=DeviceType.CUDA) for name, span in spans.items()]
+    microseconds = {name: round(seconds * 1e6) for (_, name), seconds in busy_seconds(events, on_gpu=True).items()}
+    assert microseconds == {"gemm": 100, "norm": 30, "attention": 50}
 
 
 def test_a_wrong_kernel_is_not_timed():
