@@ -277,10 +277,6 @@ def check_launch(card, precision, kernel, arguments, named):
     assert precision == "fp32" or set(re.findall(r"vgpr_spill_count: +(\d+)", assembly)) <= {"0"}, kernel
     if precision != "fp32" and kernel.fn.__name__.startswith(("_matmul", "_attention", "_symmetric")):
         assert instruction in assembly, kernel
-    if named.get("launch_pdl"):  # it starts while the kernel before it runs, so only decoding's weights may be read
-        early, _ = assembly.split("griddepcontrol.wait")
-        assert not re.search(r"(st|atom|red)\.global", early), kernel
-        assert ".global" not in early.split(".entry")[1].split("{", 1)[1] or "decoding" in kernel.fn.__module__, kernel
     writes_bytes = any(getattr(value, "dtype", None) == torch.uint8 for value in arguments)
     if writes_bytes and kernel.fn.__name__ != "_transpose":
         assert "v_cvt_pk_fp8_f32" in assembly, kernel

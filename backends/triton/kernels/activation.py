@@ -19,7 +19,6 @@ from tenfold.backends.triton.kernels.launch import (
     tile_rows,
     tiles_per_block,
     tiling_of,
-    wait_for_inputs,
 )
 from tenfold.model.dropout import Dropout
 
@@ -64,9 +63,8 @@ def _bias_tile(bias: Value, column: Value, mask: Value, ROWS: tl.constexpr, COLU
 def _activation_forward(
     x: Value, bias: Value, out: Value, fp8_out: Value, state: Value, rows: Value, width: Value, stride: Value,
     KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, STAGES: tl.constexpr,
-    token_keys: Value, channel_keys: Value, threshold: Value, keep_scale: Value, OVERLAP: tl.constexpr,
+    token_keys: Value, channel_keys: Value, threshold: Value, keep_scale: Value,
 ) -> None:  # fmt: skip
-    wait_for_inputs(OVERLAP)
     column = (tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     first = (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64) * TILES * ROWS
     bias_tile = _bias_tile(bias, column, column < width, ROWS, COLUMNS)
@@ -90,9 +88,7 @@ def _activation_backward(
     d_out: Value, x: Value, bias: Value, d_x: Value, fp8_out: Value, state: Value, d_bias: Value, rows: Value,
     width: Value, stride: Value, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
     STAGES: tl.constexpr, token_keys: Value, channel_keys: Value, threshold: Value, keep_scale: Value,
-    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_inputs(OVERLAP)
     channel = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     column, first = channel[None, :], (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64) * TILES * ROWS
     bias_tile = _bias_tile(bias, column, column < width, ROWS, COLUMNS)

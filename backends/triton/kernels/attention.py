@@ -19,7 +19,7 @@ from torch import Tensor
 from tenfold.backends.hardware.device import forces_portable_kernels
 from tenfold.backends.triton.kernels.dropout import dropout_arguments, keys_at
 from tenfold.backends.triton.kernels.fp8 import fp8_factor, record_amax, store
-from tenfold.backends.triton.kernels.launch import Value, amd_card, is_interpreted, launch, tiling_of, wait_for_inputs
+from tenfold.backends.triton.kernels.launch import Value, amd_card, is_interpreted, launch, tiling_of
 from tenfold.model.dropout import Dropout
 from tenfold.model.masks import KeyMask
 from tenfold.model.operations import Visible
@@ -138,10 +138,9 @@ def _attention_forward(
     q: Value, k: Value, v: Value, out: Value, lse: Value, time: Value, heads: Value, group: Value, q_stride: Value,
     k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
     STEP: tl.constexpr, token_keys: Value, channel_keys: Value, threshold: Value, keep_scale: Value, last_query: Value,
-    RDNA4: tl.constexpr, TRANSPOSED: tl.constexpr, OVERLAP: tl.constexpr,
+    RDNA4: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The scores and their log-sum-exp (`lse`) are in base two. Only the tiles on the diagonal need the causal mask."""
-    wait_for_inputs(OVERLAP)
     start, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK, tl.program_id(1)  # longest rows first
     k = _head(k, head // group, heads // group, time, k_stride, DIM)
     v = _head(v, head // group, heads // group, time, v_stride, DIM)
@@ -183,9 +182,7 @@ def _attention_queries(
     state: Value, d_q_bias: Value, time: Value, heads: Value, group: Value, q_stride: Value, k_stride: Value,
     v_stride: Value, scale: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
     token_keys: Value, channel_keys: Value, threshold: Value, keep_scale: Value, last_query: Value, RDNA4: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_inputs(OVERLAP)
     start, head, dense = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK, tl.program_id(1), heads * DIM
     k = _head(k, head // group, heads // group, time, k_stride, DIM)
     v = _head(v, head // group, heads // group, time, v_stride, DIM)
@@ -221,9 +218,8 @@ def _attention_keys(
     d_k_bias: Value, d_v: Value, v_fp8: Value, v_state: Value, d_v_bias: Value, time: Value, heads: Value, group: Value,
     q_stride: Value, k_stride: Value, v_stride: Value, scale: Value, DIM: tl.constexpr, CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr, ONLY: tl.constexpr, token_keys: Value, channel_keys: Value,
-    threshold: Value, keep_scale: Value, last_query: Value, RDNA4: tl.constexpr, OVERLAP: tl.constexpr,
+    threshold: Value, keep_scale: Value, last_query: Value, RDNA4: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_inputs(OVERLAP)
     start, key_head, key_heads = tl.program_id(0) * BLOCK, tl.program_id(1), heads // group
     keys = _load(_head(k, key_head, key_heads, time, k_stride, DIM), start, time, k_stride, BLOCK, DIM, CHANNELS)
     values = _load(_head(v, key_head, key_heads, time, v_stride, DIM), start, time, v_stride, BLOCK, DIM, CHANNELS)

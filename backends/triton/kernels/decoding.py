@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tenfold.backends.residual import Norm
 from tenfold.backends.triton.kernels.activation import apply_activation
@@ -25,8 +26,8 @@ from tenfold.backends.triton.kernels.launch import (
     amd_card,
     is_interpreted,
     launch,
+    overlaps_launches,
     tile_rows,
-    wait_for_inputs,
     warps_for,
 )
 from tenfold.backends.triton.kernels.lookups import ScaledRows, rows_arguments
@@ -61,6 +62,19 @@ class Matrix(NamedTuple):
     weight: Tensor  # (outputs, inputs)
     scales: Tensor | None  # one for each output, if the weight is int8
     bias: Tensor | None
+
+
+@triton.jit
+def _wait_for_inputs(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+def _overlap_options(like: Tensor) -> dict[str, bool]:
+    if not is_interpreted(like) and overlaps_launches():
+        return {"OVERLAP": True, "launch_pdl": True}
+    return {"OVERLAP": False}
 
 
 @triton.jit
@@ -100,7 +114,7 @@ def _matvec(
     if embedded is not None:
         stream_scale = load_scale(stream_weight, stream_factor, column, size)
         skip_scale = load_scale(skip_weight, skip_factor, column, size)
-    wait_for_inputs(OVERLAP)
+    _wait_for_inputs(OVERLAP)
     values = tl.load(x + row * size + column, mask=column < size, other=0.0).to(tl.float32)
     if embedded is not None:
         skip = tl.load(embedded + row * size + column, mask=column < size, other=0.0).to(tl.float32)
@@ -144,7 +158,7 @@ def matvec(
     arguments = x, norm_weight, norm_bias, *matrix, residual, out, rows, outputs, size, eps
     grid = (rows * triton.cdiv(outputs, tile),)
     shortcuts = {"CAP": float(cap), "mixed": mixed} | mix_arguments(mix)
-    launch(_matvec, grid, *arguments, CENTRED=centred, KIND=kind, **tiling | shortcuts)
+    launch(_matvec, grid, *arguments, CENTRED=centred, KIND=kind, **tiling | shortcuts | _overlap_options(x))
     return out
 
 
@@ -167,7 +181,7 @@ def _attend(
     position, first = tl.load(positions + row).to(tl.int32), (row * key_heads + head // group) * slots * DIM
     seen_keys = _load_filled(keys + first, tl.arange(0, SLOTS), position, channel, DIM)
     seen_values = _load_filled(values + first, tl.arange(0, SLOTS), position, channel, DIM)
-    wait_for_inputs(OVERLAP)
+    _wait_for_inputs(OVERLAP)
     query = load_transformed(packed + head * DIM, query_norm_weight, cos, sin, row, channel, DIM, inside, eps) * scale
     new_key = packed + (heads + head // group) * DIM
     key = load_transformed(new_key, key_norm_weight, cos, sin, row, channel, DIM, inside, eps)
@@ -218,6 +232,7 @@ def attend(
         "CHANNELS": triton.next_power_of_2(dim),
         "SLOTS": tile,
         "num_warps": tuned.warps,
+        **_overlap_options(qkv),
         **rows_arguments(added),
     }
     launch(

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tenfold.backends.triton.kernels.fp8 import fp8_factor, record_amax, store
-from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows, wait_for_inputs
+from tenfold.backends.triton.kernels.launch import Tiling, Value, is_interpreted, launch, tile_rows
 from tenfold.backends.triton.kernels.lookups import ScaledRows, rows_arguments
 
 _FORWARD, _BACKWARD = Tiling(2048), Tiling(2048, 8, 8)
@@ -76,10 +76,9 @@ def load_rows(
 def _heads_forward(
     x: Value, norm_weight: Value, cos: Value, sin: Value, out: Value, tokens: Value, time: Value, heads: Value,
     stride: Value, eps: Value, DIM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, table: Value,
-    table_rows: Value, row_scale: Value, row_factor: Value, OVERLAP: tl.constexpr,
+    table_rows: Value, row_scale: Value, row_factor: Value,
 ) -> None:  # fmt: skip
     """Neighbouring blocks take different heads of the same tokens, which are adjacent in memory."""
-    wait_for_inputs(OVERLAP)
     token = (tl.program_id(0) // heads * TOKENS + tl.arange(0, TOKENS))[:, None]
     head, channel = tl.program_id(0) % heads, tl.arange(0, CHANNELS)[None, :]
     position, mask, token = token % time, (token < tokens) & (channel < DIM), token.to(tl.int64)
@@ -99,9 +98,8 @@ def _heads_backward(
     d_norm_weight: Value, d_bias: Value, tokens: Value, time: Value, heads: Value, stride: Value, row_stride: Value,
     time_stride: Value, head_stride: Value, eps: Value, DIM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
     TILES: tl.constexpr, table: Value, table_rows: Value, row_scale: Value, row_factor: Value, d_table: Value,
-    d_row_scale: Value, OVERLAP: tl.constexpr,
+    d_row_scale: Value,
 ) -> None:  # fmt: skip
-    wait_for_inputs(OVERLAP)
     head, first = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads * TILES
     channels = tl.arange(0, CHANNELS)
     channel = channels[None, :]

@@ -9,7 +9,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tenfold.backends.hardware.device import forces_portable_kernels
 
@@ -35,19 +34,7 @@ def tiling_of(kernel: str, candidates: Sequence[Choice]) -> Choice:
     return candidates[chosen_tilings.get(kernel, 0) % len(candidates)]
 
 
-@triton.jit
-def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """Wait for the kernel before this one to end, and let the next one start. Nothing may be stored before this."""
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Launch a kernel. One that takes `OVERLAP` may start early, and must call `wait_for_inputs`."""
-    if "OVERLAP" in kernel.arg_names:
-        overlaps = not is_interpreted(arguments[0]) and overlaps_launches()
-        constants |= {"OVERLAP": True, "launch_pdl": True} if overlaps else {"OVERLAP": False}
     if arguments[0].is_cuda:
         kernel[grid](*arguments, **constants)
     else:

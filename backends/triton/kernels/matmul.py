@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.launch import Value, amd_card, launch, tiling_of, wait_for_inputs
+from tenfold.backends.triton.kernels.launch import Value, amd_card, launch, tiling_of
 
 
 class Factors(NamedTuple):
@@ -31,9 +31,7 @@ class Factors(NamedTuple):
 def _matmul(
     a: Value, b: Value, bias: Value, c: Value, m: Value, n: Value, depth: Value, a_row: Value, a_step: Value,
     b_step: Value, b_column: Value, ADD: tl.constexpr, PRECISION: tl.constexpr, SIDE: tl.constexpr, DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_inputs(OVERLAP)
     # Blocks go down bands of eight rows of tiles, so that blocks that run together share operands in the cache.
     band, in_band = tl.program_id(0) // (8 * tl.cdiv(n, SIDE)), tl.program_id(0) % (8 * tl.cdiv(n, SIDE))
     height = tl.minimum(tl.cdiv(m, SIDE) - 8 * band, 8)

@@ -25,7 +25,6 @@ from tenfold.backends.triton.kernels.launch import (
     tile_rows,
     tiles_per_block,
     tiling_of,
-    wait_for_inputs,
     warps_for,
 )
 from tenfold.model.dropout import Dropout
@@ -79,9 +78,8 @@ def _norm_forward(
     x: Value, branch: Value, branch_bias: Value, total: Value, weight: Value, bias: Value, out: Value, fp8_out: Value,
     state: Value, rows: Value, width: Value, eps: Value, CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
     token_keys: Value, channel_keys: Value, threshold: Value, keep_scale: Value, mixed: Value, embedded: Value,
-    stream_weight: Value, skip_weight: Value, stream_factor: Value, skip_factor: Value, OVERLAP: tl.constexpr,
+    stream_weight: Value, skip_weight: Value, stream_factor: Value, skip_factor: Value,
 ) -> None:  # fmt: skip
-    wait_for_inputs(OVERLAP)
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))  # so that the weights get the rows' layout
     offsets, mask = row * width + column, (row < rows) & (column < width)
@@ -121,10 +119,9 @@ def _norm_backward(
     CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, TILES: tl.constexpr, STAGES: tl.constexpr,
     token_keys: Value, channel_keys: Value, threshold: Value, keep_scale: Value, embedded: Value, stream_weight: Value,
     skip_weight: Value, stream_factor: Value, skip_factor: Value, d_embedded: Value, d_stream_weight: Value,
-    d_skip_weight: Value, OVERLAP: tl.constexpr,
+    d_skip_weight: Value,
 ) -> None:  # fmt: skip
     """`total` is the sum before any mix, and `d_total` is the gradient of the stream after it."""
-    wait_for_inputs(OVERLAP)
     channel = tl.arange(0, WIDTH)
     column = tl.broadcast_to(channel[None, :], (ROWS, WIDTH))
     channels = keys_at(channel_keys, column, width)
