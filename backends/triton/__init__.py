@@ -208,7 +208,7 @@ class TritonBackend(Backend):
         from tenfold.backends.triton.lowering import TritonOperations, lower_for_lora, lower_for_training
         from tenfold.backends.triton.optimizer import FlatOptimizer
         from tenfold.backends.triton.scaling import Scales, fp8_formats
-        from tenfold.backends.triton.trainer import TritonTrainer
+        from tenfold.backends.triton.trainer import TritonTrainer, has_second_stream, sum_squares_early
 
         check_weights(config, state.weights)
         self.device.set_matmul_precision(self.base)
@@ -235,6 +235,9 @@ class TritonBackend(Backend):
         model.ops = replace(
             model.ops, stream_dtype=self._stream_dtype, recomputes_inputs=recomputes, fused_mlp=self._fused_mlp
         )
+        # The second stream hides this work. Several ranks need the norm of the gradients after their all-reduce.
+        if all(has_second_stream(self.captured, shape) for shape in spec.shapes) and not self._is_distributed:
+            sum_squares_early(model.ops, optimizer)
         model = model.recomputing() if spec.activation_checkpointing else model
         style = StepStyle(captured=self.captured)
         trainer = TritonTrainer(model, state, spec, self.device, self.base, style, optimizer)

@@ -3,9 +3,12 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
+from torch import Tensor
+
+from tenfold.backends.triton.squares import GradientSquares
 
 _MOST_PENDING = 4  # each pending matmul keeps its operands in memory
 # There is one for each device, since BLAS keeps a workspace for every stream.
@@ -17,6 +20,7 @@ class WeightGradients:
 
     def __init__(self) -> None:
         self.overwrites = False  # the first micro-batch overwrites the gradients, so they need not be zeroed or read
+        self.squares: GradientSquares | None = None
         self._stream: torch.cuda.Stream | None = None
         self._pending: deque[tuple[torch.cuda.Event, object]] = deque()
 
@@ -31,16 +35,17 @@ class WeightGradients:
             self._wait(0)
             self.overwrites, self._stream = False, None
 
-    def run(self, work: Callable[[], object]) -> None:
+    def run(self, work: Callable[[], object], writes: Tensor | None = None) -> None:
         """Launch `work`, which must hold references to its operands, or their memory could be reused while it runs."""
-        if self._stream is None:
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             work()
-            return
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            work()
-        self._pending.append((self._stream.record_event(), work))
-        self._wait(_MOST_PENDING)
+            if self.squares and writes is not None:
+                self.squares.after_writing(writes)
+        if self._stream is not None:
+            self._pending.append((self._stream.record_event(), work))
+            self._wait(_MOST_PENDING)
 
     def _wait(self, most_pending: int) -> None:
         while len(self._pending) > most_pending:

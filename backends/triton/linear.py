@@ -75,11 +75,12 @@ class Linear:
         if is_fp8_only(fp8_copy, d_out):
             assert fp8 and fp8.input and fp8_copy and self.weight_grad is not None
             factors = Factors(values.T, saved_input.T, (fp8_copy.scale, fp8.input.scale))
-            gradients.run(partial(fp8_weight_gradient, self.weight_grad, factors, fp8.overwrites_gradient))
+            work: partial[Any] = partial(fp8_weight_gradient, self.weight_grad, factors, fp8.overwrites_gradient)
         else:
-            gradients.run(
-                partial(self.multiply, d_out.T, saved_input, add_to=self.weight_grad, overwrites=gradients.overwrites)
+            work = partial(
+                self.multiply, d_out.T, saved_input, add_to=self.weight_grad, overwrites=gradients.overwrites
             )
+        gradients.run(work, writes=self.weight_grad)
         if fp8 and fp8_copy:
             return Factors(values, fp8.transposed.T, (fp8_copy.scale, fp8.weight.scale))
         return Factors(d_out, self.weight)

@@ -1,6 +1,7 @@
 """Weights, their casts, gradients and moments in flat buffers, and the fused update over them."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from tenfold.backends.interface import TrainState, load_state
 from tenfold.backends.optim.flat import FlatBuffers
 from tenfold.backends.optim.plan import plan_updates
 from tenfold.backends.optim.update import OptimizerConfig, clip_divisor
-from tenfold.backends.triton.kernels.optimizer import Fp8Matrix, adamw_step, muon_step, summed_squares
+from tenfold.backends.triton.kernels.optimizer import Fp8Matrix, adamw_step, muon_step
 from tenfold.backends.triton.scaling import Scales
+from tenfold.backends.triton.squares import GradientSquares
 from tenfold.model.user.config import AnyConfig
 
 
@@ -46,7 +48,15 @@ class FlatOptimizer:
         self.flat, self.stacks, self.padded = buffers.adamw, buffers.muon, buffers.padded
         self.weights, self.gradients, self.moments = buffers.weights, buffers.gradients, buffers.moments
         self._frozen_gradients = [self.gradients[name] for name in plan.frozen]
+        self.flat_gradients = [gradient for _, gradient, *_ in buffers.groups]
+        self.squares = GradientSquares(self.flat_gradients)
         self.load(state)
+
+    def sum_squares_early(self, gradients: Iterable[Tensor]) -> None:
+        """Leave these out of `decide`'s pass. The caller must give each to `squares.after_writing` instead."""
+        frozen = {gradient.data_ptr() for gradient in self._frozen_gradients}
+        early = [gradient for gradient in gradients if gradient.data_ptr() not in frozen]
+        self.squares = GradientSquares(self.flat_gradients, early)
 
     def load(self, state: TrainState) -> None:
         self.updates.fill_(state.updates)
@@ -67,12 +77,12 @@ class FlatOptimizer:
         """Return the gradient norm, and set the controls that tell `apply` to clip or to skip the update."""
         if self._frozen_gradients:
             torch._foreach_zero_(self._frozen_gradients)
-        squares = [summed_squares(flat[1]) for flat in (*self.flat.values(), *self.stacks.values())]
-        norm = torch.stack(squares).sum().sqrt() / loss_scale
+        norm = self.squares.total().sqrt() / loss_scale
         if self.scales:
             norm = norm.masked_fill(self.scales.check_misfit(), math.nan)
-        self.updates += norm.isfinite()
-        divisor = torch.where(norm.isfinite(), clip_divisor(norm, self.config) * loss_scale, 0)
+        is_finite = norm < math.inf  # `isfinite` launches four kernels
+        self.updates += is_finite
+        divisor = torch.where(is_finite, clip_divisor(norm, self.config) * loss_scale, 0)
         torch.stack([lr, divisor, *(1 - self.betas**self.updates).float(), self.updates.float()], out=self._controls)
         return norm
 

@@ -9,21 +9,33 @@ import torch
 import torch.distributed as dist
 
 from tenfold.backends.hardware.ranks import Ranks, explaining_lost_ranks
-from tenfold.backends.interface import Rounding, Shape, StepResult
+from tenfold.backends.interface import Batch, Rounding, Shape, StepResult
 from tenfold.backends.optim.programs import StepPrograms
 from tenfold.backends.pytorch.trainer import UPDATE_SCOPE, TorchTrainer
 from tenfold.backends.triton.kernels.fp8 import AMAX
 from tenfold.backends.triton.kernels.launch import amd_card
 from tenfold.backends.triton.lowering import TritonOperations
 from tenfold.backends.triton.optimizer import FlatOptimizer
+from tenfold.backends.triton.squares import stretches_besides
 
 _MOST_REPEATS = 8
 _FEW_TOKENS = 2048  # the kernels of a micro-batch this small leave a large NVIDIA card half idle
 
 
+def has_second_stream(captured: bool, shape: Shape) -> bool:
+    """Return whether a micro-batch of this shape computes its weights' gradients beside the backward pass."""
+    return captured and not amd_card() and math.prod(shape) <= _FEW_TOKENS
+
+
+def sum_squares_early(ops: TritonOperations, optimizer: FlatOptimizer) -> None:
+    """Sum the squares of the blocks' matrices in the backward pass. Nothing may change those gradients after it."""
+    optimizer.sum_squares_early(layer.weight_grad for layer in ops.layers.values() if layer.weight_grad is not None)
+    ops.head.gradients.squares = optimizer.squares
+
+
 @explaining_lost_ranks()
 def _all_reduce_gradients(optimizer: FlatOptimizer) -> None:
-    for _, gradient, *_ in (*optimizer.flat.values(), *optimizer.stacks.values()):
+    for gradient in optimizer.flat_gradients:
         dist.all_reduce(gradient)
     if optimizer.scales:  # every rank must repeat the same steps, so all take the largest amax and rank 0's samples
         amax = optimizer.scales.states[:, AMAX].clone()
@@ -54,14 +66,18 @@ class TritonTrainer(TorchTrainer):
         ops = model.ops
         assert isinstance(ops, TritonOperations)
         if is_first:
-            layers = ops.head, *ops.layers.values()
-            written = {layer.weight_grad.data_ptr() for layer in layers if layer.weight_grad is not None}
-            torch._foreach_zero_([grad for grad in self.optimizer.gradients.values() if grad.data_ptr() not in written])
-        on_second_stream = self.style.captured and not amd_card() and math.prod(shape) <= _FEW_TOKENS
+            written = [layer.weight_grad for layer in (ops.head, *ops.layers.values()) if layer.weight_grad is not None]
+            for stretch in stretches_besides(self.optimizer.flat_gradients, written):
+                stretch.zero_()
+        on_second_stream = has_second_stream(self.style.captured, shape)
         first = scales.first_micro_batch() if scales and is_first else nullcontext()
         with torch.enable_grad(), first, ops.head.gradients.micro_batch(is_first, on_second_stream):
             hidden = model.hidden(inputs, token_keys=self.keys.get(shape))
             self.loss_sum.add_(ops.loss_and_gradients(hidden, model.final_norm, targets, self.loss_weight))
+
+    def _send_batch(self, batch: Batch) -> None:
+        super()._send_batch(batch)
+        self.optimizer.squares.begin_micro_batch(self.is_last)
 
     def _drop_gradients(self) -> None:
         """Do nothing, since the next step overwrites the gradients."""

@@ -91,12 +91,18 @@ def test_a_16_bit_moment_follows_a_change_far_below_its_last_bit(device):
 
 
 @every_device
-def test_a_step_owes_nothing_to_the_gradient_that_the_last_one_left(device):
-    config, shapes = replace(ONE_LAYER, head_bias=True), (Shape(2, 24), Shape(3, 8))
+@pytest.mark.parametrize("sums_early", [False, True])
+def test_a_step_owes_nothing_to_the_gradient_that_the_last_one_left(device, sums_early, monkeypatch):
+    config, shapes = replace(ONE_LAYER, head_bias=True, frozen="blocks.0.mlp.up.*"), (Shape(2, 24), Shape(3, 8))
+    monkeypatch.setattr("tenfold.backends.triton.trainer.has_second_stream", lambda *_: sums_early)
+    if device == "cpu":  # it takes the same path, on its one stream
+        monkeypatch.setattr("tenfold.backends.triton.gradients._weight_gradient_stream", lambda _: None)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     backend, generator = create_backend("triton", open_device(device), "fp32"), torch.Generator().manual_seed(0)
     trainer = backend.trainer(config, TrainState(random_weights(config)), TrainerSpec(shapes))
     eager = create_backend("eager", open_device("cpu"), "fp32")
     oracle = eager.trainer(config, TrainState(random_weights(config)), TrainerSpec(shapes))
+    assert len(trainer.optimizer.squares._early) == (3 if sums_early else 0)
     for order in shapes, shapes[::-1]:
         batches = [Batch(*torch.randint(config.vocab_size, (2, *shape), generator=generator)) for shape in order]
         for gradient in trainer.optimizer.gradients.values():

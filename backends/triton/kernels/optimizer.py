@@ -24,6 +24,7 @@ from tenfold.backends.triton.kernels.symmetric import orthogonalize
 
 _TILINGS = Tiling(1024), Tiling(2048, 8), Tiling(512, 4)
 _CASTING_WARPS = 8
+_SQUARES = 4096  # the values in each partial sum
 
 
 class Fp8Matrix(NamedTuple):
@@ -36,8 +37,10 @@ class Fp8Matrix(NamedTuple):
 
 
 @triton.jit
-def _adamw_squares(gradient: Value, partial_sums: Value, count: Value, BLOCK: tl.constexpr) -> None:
+def _adamw_squares(gradient: Value, partial_sums: Value, count: Value, only_if: Value, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    if only_if is not None:
+        count *= tl.load(only_if)
     values = tl.load(gradient + index, mask=index < count, other=0.0)
     tl.store(partial_sums + tl.program_id(0), tl.sum(values * values))
 
@@ -188,11 +191,14 @@ def _as_bits(state: list[Tensor]) -> list[Tensor]:
     return [tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor for tensor in state]
 
 
-def summed_squares(gradient: Tensor) -> Tensor:
-    block = tile_rows(gradient, 1, 4096)
-    partial_sums = torch.empty(triton.cdiv(gradient.numel(), block), device=gradient.device)
-    launch(_adamw_squares, (partial_sums.numel(),), gradient, partial_sums, gradient.numel(), BLOCK=block)
-    return partial_sums.sum()
+def count_square_sums(gradient: Tensor) -> int:
+    return int(triton.cdiv(gradient.numel(), tile_rows(gradient, 1, _SQUARES)))
+
+
+def sum_squares(gradient: Tensor, partial_sums: Tensor, only_if: Tensor | None = None) -> None:
+    """Write each block's sum of squares. If the integer `only_if` is 0 and not 1, the gradient is not read."""
+    arguments = gradient, partial_sums, gradient.numel(), only_if
+    launch(_adamw_squares, (len(partial_sums),), *arguments, BLOCK=tile_rows(gradient, 1, _SQUARES))
 
 
 def _pieces(count: int, matrices: Sequence[Fp8Matrix]) -> Iterator[tuple[slice, Fp8Matrix | None]]:
