@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from tenfold.backends import create_backend
+from tenfold.backends.hardware.contention import gpu_is_busy
 from tenfold.backends.hardware.device import DTYPES, GIB, Device, is_out_of_memory, open_device
 from tenfold.backends.interface import Backend, Shape, TrainState, count_targets
 from tenfold.backends.optim.update import OptimizerConfig
@@ -78,8 +79,10 @@ SHAPES = {
     )
 }
 _TINY = replace(_QWEN, name="tiny", layers=1, width=32, heads=2, kv_heads=1, vocab_size=512, qkv_bias=True)
-_LEARNING_RATE, _CHECKED_STEPS = 1e-4, 4
-_LOSS_LIMIT = 1e-2  # the gate's largest tolerance for a loss curve
+_LEARNING_RATE, _CHECKED_STEPS = 1e-5, 4
+# Adapters as large as the base make attention so sharp that bf16's rounding decides a deep model's loss.
+_ADAPTER_SIZE = 0.125
+_LOSS_LIMIT = 3e-3  # two unrelated random models differ by about twice this
 _Step = Callable[[Rows], float]  # trains on a step's rows, and returns their loss
 
 
@@ -87,6 +90,7 @@ class _Run(NamedTuple):
     losses: list[float]
     seconds: list[float]
     peak_gib: float
+    device_was_busy: bool
 
 
 def random_weights(config: ModelConfig, device: Device) -> Weights:
@@ -98,7 +102,7 @@ def random_weights(config: ModelConfig, device: Device) -> Weights:
             return torch.full(shapes[name], 0.0 if name.endswith("bias") else 1.0)
         generator = torch.Generator(device.torch).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(shapes[name], generator=generator, dtype=torch.bfloat16, device=device.torch)
-        values = values.mul_(shapes[name][1] ** -0.5).cpu()
+        values = values.mul_(shapes[name][1] ** -0.5 * (_ADAPTER_SIZE if name.endswith("lora_b") else 1)).cpu()
         return values.float() if is_adapter(name) else values
 
     return LazyWeights(shapes, read)
@@ -200,7 +204,7 @@ def _timed(step: _Step, steps: Sequence[Rows], device: Device) -> _Run:
         started = time.perf_counter()
         losses.append(step(rows))
         seconds.append(time.perf_counter() - started)
-    return _Run(losses, seconds, device.peak_bytes() / GIB)
+    return _Run(losses, seconds, device.peak_bytes() / GIB, gpu_is_busy(device))
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -235,19 +239,13 @@ def main(*arguments: str) -> int:
 
     def report(name: str, provider: str, run: _Run, is_correct: bool, scope: str) -> None:
         record = start_record(settings)
-        record.backend, record.provider, record.device, record.precision = (
-            name,
-            provider,
-            device.name,
-            backend.precision,
-        )
+        record.backend, record.provider = name, provider
+        record.device, record.precision = device.name, backend.precision
         record.model, record.context, record.tokens_per_step = config.name, config.context, data.tokens_per_step
         record.config["model"], record.first_step, record.peak_gib = asdict(config), 1, run.peak_gib
         record.gate, record.status = ("pass", "ok") if is_correct else ("fail", "incorrect")
-        record.gate_scope, record.raw = (
-            scope,
-            {"step_seconds": run.seconds, "first_losses": run.losses[:_CHECKED_STEPS]},
-        )
+        record.gate_scope, record.metrics["device_was_busy"] = scope, run.device_was_busy
+        record.raw = {"step_seconds": run.seconds, "first_losses": run.losses[:_CHECKED_STEPS]}
         record.set_rate(median_rate([step.tokens for step in steps], run.seconds))
         save(record, settings)
         rate = f"{record.tokens_per_s:,.0f} tokens/s in {run.peak_gib:.1f} GiB"

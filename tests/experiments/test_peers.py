@@ -1,15 +1,18 @@
 """The benchmarks of other libraries train the same model on the same batches as we do."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from tenfold.backends.hardware.device import open_device
 from tenfold.errors import UnavailableError
 from tenfold.experiments.benchmarks import lora_peer, nanochat_peer, peer
 from tenfold.experiments.records import load_records
 from tenfold.experiments.report import peers
+from tenfold.model.weights import build_model
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +45,17 @@ def test_peft_does_so_under_torch_compile(tmp_path, monkeypatch):
     pytest.importorskip("peft")
     monkeypatch.chdir(tmp_path)
     assert_peft_follows()
+
+
+def test_rounding_does_not_decide_what_the_deep_random_model_says():
+    sizes = {"width": 128, "heads": 2, "kv_heads": 1, "mlp_width": 128, "vocab_size": 256, "lora_rank": 16}
+    config, device = replace(lora_peer.SHAPES["qwen2.5-1.5b"], **sizes), open_device("cpu")
+    model = build_model(config, lora_peer.random_weights(config, device), device.torch).float()
+    tokens = torch.randint(256, (1, 64), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        exact = model(tokens)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert (model(tokens) - exact).norm() < 0.05 * exact.norm()
 
 
 def test_nanochats_schedules_have_the_values_of_its_training_script():

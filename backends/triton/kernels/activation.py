@@ -14,17 +14,22 @@ from tenfold.backends.triton.kernels.fp8 import Fp8Copy, fp8_factor, output_argu
 from tenfold.backends.triton.kernels.launch import (
     Tiling,
     Value,
+    amd_card,
+    is_interpreted,
     launch,
     stages_for,
     tile_rows,
     tiles_per_block,
     tiling_of,
+    tokens_to_tile_for,
 )
 from tenfold.model.dropout import Dropout
 
 _COLUMNS = 256
 _FORWARD = Tiling(2048, 4, 8, 3), Tiling(2048, 8, 4), Tiling(1024, 4, 16)
 _BACKWARD = Tiling(1024, 4, 32, 3), Tiling(2048, 8, 16), Tiling(512, 2, 32)
+# With few tokens, blocks that are narrow and tall fill the card with fewer atomic adds to the bias's gradient.
+_FEW_TOKENS, _NARROW_COLUMNS, _NARROW_BACKWARD = 1024, 64, Tiling(1024, 4, 8, 3)
 
 
 @triton.jit
@@ -119,13 +124,13 @@ def _activation_backward(
 
 
 def _launch_activation(
-    kernel: Any, tiling: Tiling, kind: str, x: Tensor, dropout: Dropout | None, *tensors: Tensor | None
+    kernel: Any, tiling: Tiling, columns: int, kind: str, x: Tensor, dropout: Dropout | None, *tensors: Tensor | None
 ) -> None:
     rows, width = x.numel() // x.size(-1), x.size(-1) // (2 if kind == "swiglu" else 1)
-    tile = tile_rows(x, _COLUMNS, tiling.values)
-    tiles, stages = tiles_per_block(x, tiling, rows * width // tiling.values), stages_for(tiling, _COLUMNS)
-    grid = (triton.cdiv(rows, tile * tiles) * triton.cdiv(width, _COLUMNS),)
-    sizes = {"ROWS": tile, "COLUMNS": _COLUMNS, "TILES": tiles, "STAGES": stages, "num_warps": tiling.warps}
+    tile = tile_rows(x, columns, tiling.values)
+    tiles, stages = tiles_per_block(x, tiling, rows * width // tiling.values), stages_for(tiling, columns)
+    grid = (triton.cdiv(rows, tile * tiles) * triton.cdiv(width, columns),)
+    sizes = {"ROWS": tile, "COLUMNS": columns, "TILES": tiles, "STAGES": stages, "num_warps": tiling.warps}
     launch(kernel, grid, *tensors, rows, width, x.size(-1), KIND=kind, **sizes | dropout_arguments(dropout))
 
 
@@ -135,7 +140,7 @@ def activate(
     """Return `dropout(activation(x + bias))`, and fill the FP8 copy if there is one."""
     out = x.new_empty(*x.shape[:-1], x.size(-1) // (2 if kind == "swiglu" else 1))
     tensors = x, bias, *output_arguments(out, fp8_copy)
-    _launch_activation(_activation_forward, tiling_of("activation", _FORWARD), kind, x, dropout, *tensors)
+    _launch_activation(_activation_forward, tiling_of("activation", _FORWARD), _COLUMNS, kind, x, dropout, *tensors)
     return out
 
 
@@ -151,5 +156,9 @@ def activate_backward(
     """Return the gradient of `x`, and add the bias's gradient to `d_bias`."""
     d_x = x.new_empty(x.shape)
     tensors = d_out, x, bias, *output_arguments(d_x, fp8_copy), d_bias
-    _launch_activation(_activation_backward, tiling_of("activation backward", _BACKWARD), kind, x, dropout, *tensors)
+    tiling, columns = tiling_of("activation backward", _BACKWARD), _COLUMNS
+    is_short = tokens_to_tile_for(x) <= _FEW_TOKENS and not (amd_card() or is_interpreted(x))
+    if is_short and d_bias is not None and fp8_copy is None:
+        tiling, columns = _NARROW_BACKWARD, _NARROW_COLUMNS
+    _launch_activation(_activation_backward, tiling, columns, kind, x, dropout, *tensors)
     return d_x

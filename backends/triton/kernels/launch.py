@@ -82,10 +82,13 @@ def tiled_for(tokens: int) -> Iterator[None]:
         _typical_tokens.pop()
 
 
+def tokens_to_tile_for(like: Tensor) -> int:
+    return _typical_tokens[-1] if _typical_tokens else like.numel() // like.size(-1)
+
+
 def tiles_per_block(like: Tensor, tiling: Tiling, tiles: int) -> int:
     """Return how many tiles a block loops over: fewer for a small tensor, so that its blocks still fill the card."""
-    if _typical_tokens:
-        tiles = tiles * _typical_tokens[-1] // (like.numel() // like.size(-1))
+    tiles = tiles * tokens_to_tile_for(like) // (like.numel() // like.size(-1))
     return 2 if is_interpreted(like) else min(tiling.tiles, triton.next_power_of_2(max(4, tiles // 256)))
 
 
