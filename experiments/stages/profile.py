@@ -68,7 +68,7 @@ def profiled(on_gpu: bool) -> Iterator[Any]:
 def busy_seconds(events: Iterable[Any], on_gpu: bool) -> "Counter[tuple[str, str]]":
     """Return the seconds spent in each operation or kernel, keyed by its part of the step and its name.
 
-    Time in which kernels overlap counts once, for the one that ends first. The other may only be waiting for it.
+    Time in which kernels overlap counts once, for the one that starts first.
     """
     seconds: Any = Counter()
     if not on_gpu:
@@ -77,8 +77,8 @@ def busy_seconds(events: Iterable[Any], on_gpu: bool) -> "Counter[tuple[str, str
         return seconds
     kernels = [event for event in events if event.device_type == DeviceType.CUDA and event.name != UPDATE_SCOPE]
     counted_until = -math.inf
-    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
-        start, counted_until = max(kernel.time_range.start, counted_until), kernel.time_range.end
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.start):
+        start, counted_until = max(kernel.time_range.start, counted_until), max(kernel.time_range.end, counted_until)
         seconds[part_of(kernel.name), kernel.name] += (counted_until - start) / 1e6
     return seconds
 

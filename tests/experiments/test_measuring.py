@@ -53,10 +53,10 @@ def test_a_gpu_kernel_is_known_by_its_name(kernel, part):
 
 
 def test_time_in_which_kernels_overlap_counts_once():
-    spans = {"norm": (20, 130), "gemm": (0, 100), "attention": (200, 250)}  # the norm starts early, and waits
+    spans = {"norm": (20, 130), "gemm": (0, 100), "adamw": (200, 250), "fill": (248, 249)}
     events = [FunctionEvent(0, name, 0, *span, device_type=DeviceType.CUDA) for name, span in spans.items()]
     microseconds = {name: round(seconds * 1e6) for (_, name), seconds in busy_seconds(events, on_gpu=True).items()}
-    assert microseconds == {"gemm": 100, "norm": 30, "attention": 50}
+    assert microseconds == {"gemm": 100, "norm": 30, "adamw": 50, "fill": 0}
 
 
 def test_a_wrong_kernel_is_not_timed():
