@@ -4,7 +4,7 @@ from tenfold.backends.registry import backend_info
 from tenfold.experiments.records import REMEDIED, Record
 
 _PRECISIONS = {"fp8": "FP8", "tf32": "TF32"}
-_PEERS = {"torchao": "torch.compile with torchao"}
+_PEERS = {"torchao": "torch.compile with torchao", "peft": "torch.compile with peft"}
 _OPTIONS = {
     "attention=graph matmul=graph": "its own kernels alone",
     "attention=graph": "unfused attention",

@@ -125,15 +125,26 @@ def nanochat_table(records: Sequence[Record]) -> list[Table]:
     return [Table(NANOCHAT_TABLE, "Against nanochat", pd.DataFrame(rows))] if rows else []
 
 
+def _beside_peft(ours: Sequence[Record], peft: Sequence[Record]) -> Ratio | None:
+    """Return our gain in the comparison where peft was fastest, since the host makes its speed vary widely.
+
+    peft must have matched our losses once. A faster run of it counts even if it did not, as that only lowers our gain.
+    """
+    pairs = [Ratio(run, theirs) for theirs in peft for run in ours if run.comparison == theirs.comparison]
+    return max(pairs, key=lambda pair: speed(pair.to)) if any(counts(pair.to) for pair in pairs) else None
+
+
 def lora(records: Sequence[Record]) -> Finding:
-    right = sorted(filter(counts, records), key=lambda record: record.id)
-    runs = [record for record in right if (record.config.get("model") or {}).get("lora_rank")]
+    runs = sorted((r for r in records if (r.config.get("model") or {}).get("lora_rank")), key=lambda r: r.id)
     sentences = []
-    for model, ours in {run.model: run for run in runs if run.backend != "peft"}.items():
-        peft = (r for r in runs if (r.backend, r.model, r.comparison) == ("peft", model, ours.comparison))
-        text = f"On the shape of {model}, {spoken_name(ours)} trains at {speed(ours):,.0f} tokens/s"
-        text += f" in {ours.peak_gib:.1f} GiB" if ours.peak_gib else ""
-        if theirs := next(peft, None):
-            text += f": {Ratio(ours, theirs)} against peft under torch.compile"
+    for model in dict.fromkeys(run.model for run in runs):
+        ours = [run for run in runs if run.model == model and run.backend != "peft" and counts(run)]
+        if not ours:
+            continue
+        gain = _beside_peft(ours, [run for run in runs if (run.model, run.backend) == (model, "peft")])
+        shown = gain.of if gain else ours[-1]
+        text = f"On the shape of {model}, {spoken_name(shown)} trains at {speed(shown):,.0f} tokens/s"
+        text += f" in {shown.peak_gib:.1f} GiB" if shown.peak_gib else ""
+        text += f": {gain} against peft under torch.compile" if gain else ""
         sentences.append(f"{text}.")
     return Finding("Fine-tuning with LoRA", " ".join(sentences) or "Unmeasured.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tenfold import storage
 from tenfold.backends.registry import backend_info
 from tenfold.experiments.records import REPEAT_VARIANT, Record, conditions_of, with_muon
+from tenfold.model.config import PRESETS
 
 _WIDEST_TIE = 1.1  # A ratio beyond this with overlapping intervals is only noise.
 
@@ -90,6 +91,15 @@ def ratio_text(value: float, is_tie: bool) -> str:
     return f"a tie ({value:.2f}×)" if 1 / _WIDEST_TIE <= value <= _WIDEST_TIE else "too noisy to tell"
 
 
+def _model_name(record: Record) -> str:
+    """Return the model's name, with its size if that was changed. A preset's name would mislead then."""
+    preset, model = PRESETS.get(record.model), record.config.get("model") or {}
+    layers, width = model.get("layers"), model.get("width")
+    if preset and layers and width and (layers, width) != (preset.layers, preset.width):
+        return f"{record.model} resized to {layers} × {width:,}"
+    return record.model
+
+
 @dataclass(frozen=True)
 class Race:
     """The same work, measured side by side on one device. A cell that ran twice has its later record here."""
@@ -115,8 +125,8 @@ class Race:
         first = self.first
         conditions = f", {conditions_of(first)}" if conditions_of(first) else ""
         if first.stage == "infer":
-            return f"{first.model}, batch {first.tokens_per_step}{conditions}"
-        model = f"{first.model} with Muon" if with_muon(first) else first.model
+            return f"{_model_name(first)}, batch {first.tokens_per_step}{conditions}"
+        model = _model_name(first) + (" with Muon" if with_muon(first) else "")
         ranks = f", {first.world_size} ranks" if first.world_size > 1 else ""
         return (
             f"{model}, context {first.context or 0:,}, {first.tokens_per_step or 0:,} tokens a step{ranks}{conditions}"

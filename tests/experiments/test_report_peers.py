@@ -8,6 +8,7 @@ from tenfold.experiments.records import Record, new_id
 from tenfold.experiments.report import peers, report_files, sections
 from tenfold.experiments.report.fp8_safety import safety_text
 from tenfold.experiments.report.plots import plots
+from tenfold.experiments.report.speeds import Race
 
 
 def row(backend, speed, **changes):
@@ -61,6 +62,13 @@ def test_lora_is_held_against_peft_only_if_their_losses_agreed():
     assert not peers.lora([row("triton", 900, stage="sft", config={"model": None})]).is_measured
 
 
+def test_a_slow_run_of_peft_does_not_flatter_lora():
+    same = {"stage": "sft", "config": {"model": {"lora_rank": 16}}}
+    first = [row("triton", 900, comparison="a", **same), row("peft", 600, comparison="a", gate="fail", **same)]
+    second = [row("triton", 800, comparison="b", **same), row("peft", 200, comparison="b", **same)]
+    assert "900 tokens/s: 1.50× against peft" in peers.lora([*first, *second]).text
+
+
 @pytest.mark.parametrize(("in_fp8", "answer"), [(1.509, "Yes"), (1.511, "No"), (1.48, "Yes")])
 def test_fp8s_loss_is_held_against_bf16s_at_the_same_seed(in_fp8, answer):
     runs = [run("triton", 9, 1.5, 1), run("triton", 9, 1.52, 1, seed=1), run("max", 9, in_fp8, 1, precision="fp8")]
@@ -86,3 +94,8 @@ def test_a_device_that_only_prepared_data_gets_no_section_and_keeps_its_table(tm
     files = report_files(sections(tmp_path))
     assert "CPU: x" not in files["README.md"]
     assert "CPU: x" in files["tables/once.csv"]
+
+
+@pytest.mark.parametrize(("layers", "name"), [(20, "314m, "), (6, "314m resized to 6 × 1,024, ")])
+def test_a_resized_preset_does_not_pass_for_the_preset(layers, name):
+    assert Race([row("triton", 900, config={"model": {"layers": layers, "width": 1024}})]).work.startswith(name)
