@@ -299,9 +299,7 @@ def _cell(record: Record) -> tuple[object, ...]:
 
 def _warnings(records: Sequence[Record]) -> list[Finding]:
     def named(chosen: Callable[[Record], bool]) -> str:
-        return ", ".join(
-            dict.fromkeys(f"{spoken_name(record)} ({record.stage})" for record in records if chosen(record))
-        )
+        return ", ".join(dict.fromkeys(f"{spoken_name(r)} ({r.stage} of {r.model})" for r in records if chosen(r)))
 
     def is_fixed(failed: Record) -> bool:
         """Return whether newer code has passed. A pass by the same code only shows that the fault is intermittent."""

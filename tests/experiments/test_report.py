@@ -304,7 +304,9 @@ def test_reusing_tokens_does_not_hide_the_time_that_preparing_took(tmp_path):
 
 
 def test_a_busy_device_is_flagged():
-    assert "eager PyTorch in bf16 (pretrain)" in said("Busy", row("eager", 500, metrics={"device_was_busy": True}))
+    assert "eager PyTorch in bf16 (pretrain of 314m)" in said(
+        "Busy", row("eager", 500, metrics={"device_was_busy": True})
+    )
 
 
 def saved(folder, *records):
