@@ -119,7 +119,7 @@ def _speeds(records: Sequence[Record]) -> Figure | None:
             race.counted,
             [f"{speed(record):,.0f}" for record in race.counted],
         )
-        axes.set_title(f"{race.first.stage}: {_plain(race.work, 72)}", fontsize="small")
+        axes.set_title(f"{race.first.stage}: {_plain(race.work, 72)}", fontsize="small", loc="right")
     figure.supxlabel("Tokens/s", fontsize="medium")
     return figure
 
