@@ -42,8 +42,7 @@ def test_the_headline_part_covers_the_first_screen(tmp_path):
     found = cells(tmp_path, "measure-gpu", "headline")
     work = {(cell.stage, cell.backend, cell.memory_gib, bool(cell.own.file)) for cell in found}
     stock = "naive", "eager", "compile", "triton"
-    stages = "pretrain", "sft", "infer", "profile"
-    assert work >= {(stage, backend, None, False) for stage in stages for backend in (*stock, "max")}
-    assert work >= {("pretrain", backend, 14, False) for backend in stock}
+    stages = ("pretrain", None), ("pretrain", 14), ("sft", 14), ("infer", None), ("profile", None)
+    assert work >= {(stage, backend, cap, False) for stage, cap in stages for backend in (*stock, "max")}
     assert work >= {("pretrain", backend, 14, True) for backend in ("naive", "triton")}
-    assert not any(cell.backend_options.get("matmul") == "graph" for cell in found), "it compiles for 17 minutes"
+    assert not any(cell.backend_options.get("matmul") == "graph" for cell in found), "it compiles for many minutes"
