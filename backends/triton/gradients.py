@@ -3,7 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -36,16 +36,23 @@ class WeightGradients:
             self.overwrites, self._stream = False, None
 
     def run(self, work: Callable[[], object], writes: Tensor | None = None) -> None:
-        """Launch `work`, which must hold references to its operands, or their memory could be reused while it runs."""
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream())
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            work()
-            if self.squares and writes is not None:
-                self.squares.after_writing(writes)
-        if self._stream is not None:
-            self._pending.append((self._stream.record_event(), work))
-            self._wait(_MOST_PENDING)
+        """Launch `work`, which must hold references to its operands, or their memory could be reused while it runs.
+
+        `writes` is the gradient that it computes, whose squares may be summed straight after it.
+        """
+        if self._stream is None:
+            self._launch(work, writes)
+            return
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            self._launch(work, writes)
+        self._pending.append((self._stream.record_event(), work))
+        self._wait(_MOST_PENDING)
+
+    def _launch(self, work: Callable[[], object], writes: Tensor | None) -> None:
+        work()
+        if self.squares and writes is not None:
+            self.squares.after_writing(writes)
 
     def _wait(self, most_pending: int) -> None:
         while len(self._pending) > most_pending:

@@ -53,7 +53,7 @@ class FlatOptimizer:
         self.load(state)
 
     def sum_squares_early(self, gradients: Iterable[Tensor]) -> None:
-        """Leave these out of `decide`'s pass. The caller must give each to `squares.after_writing` instead."""
+        """Stop `decide` from reading these gradients. The caller must pass each to `squares.after_writing` instead."""
         frozen = {gradient.data_ptr() for gradient in self._frozen_gradients}
         early = [gradient for gradient in gradients if gradient.data_ptr() not in frozen]
         self.squares = GradientSquares(self.flat_gradients, early)
@@ -100,7 +100,7 @@ class FlatOptimizer:
     def _fp8_matrices(self, casts: Tensor) -> list[Fp8Matrix]:
         """Return the matrices in this flat buffer whose FP8 copies the update writes."""
         return [
-            Fp8Matrix(int(cast.storage_offset()), cast, layer.weight, layer.transposed)
+            Fp8Matrix(cast, layer.weight, layer.transposed)
             for cast, layer in (self.scales.weights if self.scales else ())
             if cast.untyped_storage().data_ptr() == casts.data_ptr()
         ]

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from tenfold.backends.triton.kernels.optimizer import count_square_sums, sum_squares
+from tenfold.backends.triton.kernels.optimizer import count_square_sums, split_around, sum_squares
 from tenfold.model.config import round_up
 
-_ROW = 256  # PyTorch sums a long vector in one block, and the rows of a matrix in many
+# The partial sums are added in rows of this length, since PyTorch reduces one long vector in a single thread block.
+_ROW = 256
 
 
 def stretches_besides(flats: Iterable[Tensor], views: Sequence[Tensor]) -> list[Tensor]:
@@ -16,12 +17,8 @@ def stretches_besides(flats: Iterable[Tensor], views: Sequence[Tensor]) -> list[
     stretches = []
     for flat in flats:
         inside = [view for view in views if view.untyped_storage().data_ptr() == flat.data_ptr()]
-        end = 0
-        for view in sorted(inside, key=Tensor.data_ptr):
-            stretches.append(flat.view(-1)[end : view.storage_offset()])
-            end = int(view.storage_offset()) + view.numel()
-        stretches.append(flat.view(-1)[end:])
-    return [stretch for stretch in stretches if stretch.numel()]
+        stretches += [flat.view(-1)[piece] for piece, index in split_around(flat.numel(), inside) if index is None]
+    return stretches
 
 
 class GradientSquares:

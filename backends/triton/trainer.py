@@ -28,7 +28,7 @@ def has_second_stream(captured: bool, shape: Shape) -> bool:
 
 
 def sum_squares_early(ops: TritonOperations, optimizer: FlatOptimizer) -> None:
-    """Sum the squares of the blocks' matrices in the backward pass. Nothing may change those gradients after it."""
+    """Sum the squares of the blocks' weight gradients during the backward pass. Nothing may change them later."""
     optimizer.sum_squares_early(layer.weight_grad for layer in ops.layers.values() if layer.weight_grad is not None)
     ops.head.gradients.squares = optimizer.squares
 

@@ -92,7 +92,7 @@ def ratio_text(value: float, is_tie: bool) -> str:
 
 
 def _model_name(record: Record) -> str:
-    """Return the model's name, with its size if that was changed. A preset's name would mislead then."""
+    """Return the model's name, and add its size if that differs from the preset of that name."""
     preset, model = PRESETS.get(record.model), record.config.get("model") or {}
     layers, width = model.get("layers"), model.get("width")
     if preset and layers and width and (layers, width) != (preset.layers, preset.width):

@@ -24,13 +24,12 @@ from tenfold.backends.triton.kernels.symmetric import orthogonalize
 
 _TILINGS = Tiling(1024), Tiling(2048, 8), Tiling(512, 4)
 _CASTING_WARPS = 8
-_SQUARES = 4096  # the values in each partial sum
+_VALUES_PER_SUM = 4096
 
 
 class Fp8Matrix(NamedTuple):
     """A matrix in a flat buffer, with the FP8 copies that its update writes."""
 
-    start: int
     cast: Tensor  # its view of the buffer of casts
     fp8_copy: Fp8Copy
     transposed: Tensor
@@ -192,23 +191,23 @@ def _as_bits(state: list[Tensor]) -> list[Tensor]:
 
 
 def count_square_sums(gradient: Tensor) -> int:
-    return int(triton.cdiv(gradient.numel(), tile_rows(gradient, 1, _SQUARES)))
+    return int(triton.cdiv(gradient.numel(), tile_rows(gradient, 1, _VALUES_PER_SUM)))
 
 
 def sum_squares(gradient: Tensor, partial_sums: Tensor, only_if: Tensor | None = None) -> None:
-    """Write each block's sum of squares. If the integer `only_if` is 0 and not 1, the gradient is not read."""
+    """Write each block's sum of squares. `only_if` is an integer flag, and 0 skips reading the gradient."""
     arguments = gradient, partial_sums, gradient.numel(), only_if
-    launch(_adamw_squares, (len(partial_sums),), *arguments, BLOCK=tile_rows(gradient, 1, _SQUARES))
+    launch(_adamw_squares, (len(partial_sums),), *arguments, BLOCK=tile_rows(gradient, 1, _VALUES_PER_SUM))
 
 
-def _pieces(count: int, matrices: Sequence[Fp8Matrix]) -> Iterator[tuple[slice, Fp8Matrix | None]]:
-    """Divide a flat buffer into the matrices and the stretches between them."""
+def split_around(count: int, views: Sequence[Tensor]) -> Iterator[tuple[slice, int | None]]:
+    """Split a flat buffer into slices. Each comes with the index of its view, or with None if it lies between views."""
     end = 0
-    for matrix in sorted(matrices, key=lambda matrix: matrix.start):
-        if end < matrix.start:
-            yield slice(end, matrix.start), None
-        end = matrix.start + matrix.cast.numel()
-        yield slice(matrix.start, end), matrix
+    for start, index in sorted((int(view.storage_offset()), index) for index, view in enumerate(views)):
+        if end < start:
+            yield slice(end, start), None
+        end = start + views[index].numel()
+        yield slice(start, end), index
     if end < count:
         yield slice(end, count), None
 
@@ -225,10 +224,10 @@ def _launch_update(
     """Launch the second kernel on each of the `matrices`, and the first on the rest of the flat `state`."""
     tuned = tiling_of("update", _TILINGS)
     tiling = {"BLOCK": tile_rows(state[0], 1, tuned.values), "num_warps": tuned.warps}
-    for piece, matrix in _pieces(min(tensor.numel() for tensor in state), matrices):
+    for piece, index in split_around(min(tensor.numel() for tensor in state), [matrix.cast for matrix in matrices]):
         tensors, count = [tensor.view(-1)[piece] for tensor in state], piece.stop - piece.start
-        if matrix:
-            launch_casting(kernels[1], *matrix[1:], *tensors, controls, *settings, num_warps=_CASTING_WARPS)
+        if index is not None:
+            launch_casting(kernels[1], *matrices[index], *tensors, controls, *settings, num_warps=_CASTING_WARPS)
         else:
             arguments = *tensors, None if copy is None else copy.view(-1)[piece], controls, count, *settings
             launch(kernels[0], (triton.cdiv(count, tiling["BLOCK"]),), *arguments, **tiling | constants)
